@@ -1,0 +1,1 @@
+"""AutoAssign in JAX, and `oom_guard`."""

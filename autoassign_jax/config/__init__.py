@@ -1,0 +1,1 @@
+"""Frozen, hashable dataclasses that describe a run. Importing them does not load JAX."""

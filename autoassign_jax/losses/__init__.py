@@ -1,0 +1,1 @@
+"""The AutoAssign loss, and the label assignment inside it."""

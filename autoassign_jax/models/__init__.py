@@ -1,0 +1,1 @@
+"""The network: ResNet, FPN, the head, and the `AutoAssign` module that joins them."""

@@ -1,0 +1,1 @@
+"""Convolution per platform, group normalisation and non-maximum suppression."""

@@ -1,0 +1,1 @@
+"""Pictures: boxes, assignment maps, curves and the run report."""

@@ -1,0 +1,1 @@
+"""Saved models, and conversion from and to other libraries."""

@@ -1,0 +1,45 @@
+"""Settings for every test: two CPU devices, strict broadcasting, no cloud probes, no user cache."""
+
+import os
+from pathlib import Path
+
+os.environ["NO_GCE_CHECK"] = "true"
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+try:
+    import hypothesis
+except ImportError:  # the gpu tests run without it
+    pass
+else:
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUTOASSIGN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """`shared("data/bccd")` is that path in the folder of outside data; the test skips without it."""
+    root = Path(os.environ.get("AUTOASSIGN_TEST_DATA", Path(__file__).parents[2] / "shared"))
+
+    def find(relative):
+        if not (root / relative).exists():
+            pytest.skip(f"needs {relative} under $AUTOASSIGN_TEST_DATA, which is not in the repository")
+        return root / relative
+
+    return find
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
