@@ -1,0 +1,7 @@
+"""`oom_guard`: fallbacks for JAX calls that run out of memory. Depends on JAX alone."""
+
+from autoassign_jax.guard.classify import is_out_of_memory
+from autoassign_jax.guard.ladder import OutOfMemoryError, OutOfMemoryWarning
+from autoassign_jax.guard.ladder import Report as GuardReport
+
+__all__ = ["GuardReport", "OutOfMemoryError", "OutOfMemoryWarning", "is_out_of_memory"]
