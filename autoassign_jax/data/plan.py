@@ -1,0 +1,148 @@
+"""Which images share a batch, and at which padded shape.
+
+Every host computes the same plan from the image sizes and the seed, so hosts never disagree on a
+step's shape, and the step number is all the state that resuming needs.
+"""
+
+import collections
+import functools
+import logging
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from autoassign_jax.config.data import DataConfig
+from autoassign_jax.data.augment import is_target
+from autoassign_jax.data.dataset import Dataset
+from autoassign_jax.data.resize import padded_shape, resized_size
+from autoassign_jax.errors import require
+
+logger = logging.getLogger(__name__)
+
+Shape = tuple[int, int]
+
+# A shape costs a compilation. It must save this share of an epoch's pixels, and this many images' worth.
+MIN_SAVED_FRACTION = 0.02
+MIN_SAVED_IMAGES = 8
+BOX_COUNT_MULTIPLE = 8
+
+
+def training_subset(dataset: Dataset, config: DataConfig) -> Dataset:
+    """The images to train on. Logs what is left out, and raises `InputError` if that is all of them."""
+    kept = []
+    small = empty = unusable_boxes = 0
+    for index, sample in enumerate(dataset):
+        if min(sample.height, sample.width) < config.min_image_size:
+            small += 1
+            continue
+        targets = np.count_nonzero(is_target(sample))
+        unusable_boxes += len(sample.crowd) - np.count_nonzero(sample.crowd) - targets
+        if targets or config.keep_empty_images:
+            kept.append(index)
+        else:
+            empty += 1
+
+    counts = {
+        "without a usable box (data.keep_empty_images keeps them)": empty,
+        f"with a side under {config.min_image_size} pixels (data.min_image_size)": small,
+    }
+    reasons = " and ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
+    if unusable_boxes:
+        logger.warning(
+            "Boxes left out of training for being under a pixel, of no area or outside their image: %d.",
+            unusable_boxes,
+        )
+    require(kept, f"There is no image to train on: the training set has {reasons or 'no images'}.")
+    if reasons:
+        logger.info(f"Training on {len(kept):,} of {len(dataset):,} images, leaving out {reasons}.")
+    return dataset.select(kept)
+
+
+def group_by_shape(
+    dataset: Dataset, config: DataConfig, *, batch_size: int = 1
+) -> dict[Shape, Int[np.ndarray, " _images"]]:
+    """At most `max_shapes` padded shapes, from tall to wide, and the indices of the images in each.
+
+    The groups are runs of aspect ratio, cut so that whole batches of them have the fewest pixels.
+    """
+    members = collections.defaultdict(list)
+    for index, sample in enumerate(dataset):
+        size = resized_size(sample.height, sample.width, config.resize)
+        members[padded_shape(size, config.resize)].append(index)
+    if not members:
+        return {}
+    tight = sorted(members, key=lambda shape: shape[1] / shape[0])
+    shapes, counts = np.array(tight), np.array([len(members[shape]) for shape in tight])
+
+    # run_pixels[start, stop] is what an epoch spends on tight[start:stop] as one group.
+    run_pixels = np.full((len(tight) + 1,) * 2, np.inf)
+    for start in range(len(tight)):
+        slots = np.ceil(counts[start:].cumsum() / batch_size) * batch_size
+        run_pixels[start, start + 1 :] = slots * np.maximum.accumulate(shapes[start:]).prod(axis=1)
+    least_pixels = counts @ shapes.prod(axis=1)
+    charge = least_pixels * max(MIN_SAVED_FRACTION, MIN_SAVED_IMAGES / len(dataset))
+
+    groups = collections.defaultdict(list)
+    for run in _cheapest_runs(run_pixels + charge, max_runs=min(config.max_shapes, len(tight))):
+        height, width = shapes[run].max(axis=0).tolist()
+        groups[height, width] += [index for shape in tight[run] for index in members[shape]]
+    return {shape: np.sort(indices) for shape, indices in groups.items()}
+
+
+def _cheapest_runs(costs: Float[np.ndarray, "cuts cuts"], *, max_runs: int) -> list[slice]:
+    """Cut a sequence into the runs of least total `costs[start, stop]`, by dynamic programming."""
+    best = np.full(len(costs), np.inf)  # by stop: the least cost of all before it, in so many runs
+    best[0] = 0
+    starts = []
+    for _ in range(max_runs):
+        totals = best[:, None] + costs
+        starts.append(totals.argmin(axis=0))
+        best[1:] = totals.min(axis=0)[1:]
+
+    runs: list[slice] = []
+    stop = len(costs) - 1
+    while stop:
+        runs.insert(0, slice(int(starts.pop()[stop]), stop))
+        stop = runs[0].start
+    return runs
+
+
+class BatchPlan:
+    """The batch of every training step. An epoch holds every image, and repeats a few to fill up.
+
+    Attributes:
+        steps_per_epoch: The batches in one pass over the data set.
+        shapes: Every padded (height, width) that a batch can have.
+        max_boxes: The length that every image's boxes are padded to. No image has more.
+    """
+
+    def __init__(self, dataset: Dataset, config: DataConfig, *, batch_size: int, seed: int) -> None:
+        require(len(dataset), "There is no image to train on: the training set has no images.")
+        require(batch_size >= 1, f"The batch size must be at least 1, not {batch_size}.")
+        require(seed >= 0, f"The seed must be at least 0, not {seed}.")
+        self.dataset, self.config, self.batch_size, self.seed = dataset, config, batch_size, seed
+        self._groups = group_by_shape(dataset, config, batch_size=batch_size)
+        self.shapes = tuple(self._groups)
+        self.steps_per_epoch = sum(self._batch_count(len(group)) for group in self._groups.values())
+        most_boxes = max(1, max(len(sample.labels) for sample in dataset))
+        self.max_boxes = most_boxes + -most_boxes % BOX_COUNT_MULTIPLE
+        # Two, because prefetching reaches into the next epoch.
+        self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
+
+    def batch(self, step: int) -> tuple[Shape, Int[np.ndarray, " batch"]]:
+        """The padded shape of a step, counted from 0, and the indices of its images over all hosts."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        shape, indices = self._epoch(epoch)[position]
+        return shape, indices.copy()
+
+    def _batch_count(self, images: int) -> int:
+        return -(-images // self.batch_size)
+
+    def _shuffle(self, epoch: int) -> list[tuple[Shape, Int[np.ndarray, " batch"]]]:
+        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(epoch,)))
+        batches = []
+        for shape, group in self._groups.items():
+            # np.resize fills the last batch by going round again.
+            rows = np.resize(rng.permutation(group), (self._batch_count(len(group)), self.batch_size))
+            batches += [(shape, row) for row in rows]
+        return [batches[position] for position in rng.permutation(len(batches))]

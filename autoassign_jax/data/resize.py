@@ -1,0 +1,40 @@
+"""The size at which the network sees an image. Training and prediction share it."""
+
+import cv2
+import numpy as np
+from jaxtyping import UInt8
+
+from autoassign_jax.config.data import ResizeConfig
+
+
+def resized_size(height: int, width: int, config: ResizeConfig) -> tuple[int, int]:
+    """The largest height and width of the same ratio that fit short_side x long_side, either way round."""
+    scale = min(config.long_side / max(height, width), config.short_side / min(height, width))
+    return scaled_size((height, width), scale)
+
+
+def scaled_size(size: tuple[int, int], scale: float) -> tuple[int, int]:
+    """`size` times `scale` in whole pixels: halves round up, and no side is 0."""
+    height, width = size
+    return max(1, int(height * scale + 0.5)), max(1, int(width * scale + 0.5))
+
+
+def padded_shape(size: tuple[int, int], config: ResizeConfig) -> tuple[int, int]:
+    """`size` rounded up to the next multiple of `pad_multiple`."""
+    height, width = size
+    return height + -height % config.pad_multiple, width + -width % config.pad_multiple
+
+
+def resize_image(
+    image: UInt8[np.ndarray, "height width 3"], config: ResizeConfig
+) -> UInt8[np.ndarray, "new_height new_width 3"]:
+    """The image at its `resized_size`."""
+    return resize_to(image, resized_size(image.shape[0], image.shape[1], config))
+
+
+def resize_to(
+    image: UInt8[np.ndarray, "height width 3"], size: tuple[int, int]
+) -> UInt8[np.ndarray, "new_height new_width 3"]:
+    """OpenCV's bilinear resize, without antialiasing, which the reference weights were trained on."""
+    height, width = size
+    return cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)

@@ -1,0 +1,42 @@
+"""Images per second and core of the training input pipeline, with the recipe's transforms.
+
+python benchmarks/input_pipeline.py path/to/coco [--split train]
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import time
+from pathlib import Path
+
+from autoassign_jax.config.data import DataConfig
+from autoassign_jax.data.loader import train_batches
+from autoassign_jax.data.open import open_dataset
+from autoassign_jax.data.plan import BatchPlan, training_subset
+
+BATCH_SIZE = 16
+
+
+def images_per_second(data_path: str | Path, *, split: str = "train", steps: int = 40) -> float:
+    """Images read, decoded, transformed and batched per second of CPU time, summed over all threads."""
+    config = DataConfig()
+    dataset = training_subset(open_dataset(data_path, split=split), config)
+    plan = BatchPlan(dataset, config, batch_size=BATCH_SIZE, seed=0)
+    with contextlib.closing(train_batches(plan, start_step=0)) as batches:
+        next(batches)  # imports Grain
+
+    # A fresh pipeline, so that no batch is ready beforehand. What it prefetches in vain counts against it.
+    start = time.process_time()
+    with contextlib.closing(train_batches(plan, start_step=0)) as batches:
+        images = sum(len(batch.indices) for batch in itertools.islice(batches, steps))
+    return images / (time.process_time() - start)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="a TFDS directory, a data set's folder or its annotation file")
+    parser.add_argument("--split", default="train")
+    arguments = parser.parse_args()
+    speed = images_per_second(arguments.data, split=arguments.split)
+    print(json.dumps({"images_per_second_per_core": round(speed, 1)}))
