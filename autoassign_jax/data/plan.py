@@ -4,7 +4,6 @@ Every host computes the same plan from the image sizes and the seed, so hosts ne
 step's shape, and the step number is all the state that resuming needs.
 """
 
-import collections
 import functools
 import logging
 
@@ -35,8 +34,8 @@ def training_subset(dataset: Dataset, config: DataConfig) -> Dataset:
         if min(sample.height, sample.width) < config.min_image_size:
             small += 1
             continue
-        targets = np.count_nonzero(is_target(sample))
-        unusable_boxes += len(sample.crowd) - np.count_nonzero(sample.crowd) - targets
+        targets = int(np.count_nonzero(is_target(sample)))
+        unusable_boxes += int(np.count_nonzero(~sample.crowd)) - targets
         if targets or config.keep_empty_images:
             kept.append(index)
         else:
@@ -63,30 +62,36 @@ def group_by_shape(
 ) -> dict[Shape, Int[np.ndarray, " _images"]]:
     """At most `max_shapes` padded shapes, from tall to wide, and the indices of the images in each.
 
-    The groups are runs of aspect ratio, cut so that whole batches of them have the fewest pixels.
+    The groups are runs of aspect ratio, cut so that whole batches of them have the fewest pixels. None
+    is smaller than a batch, unless the data set is, so filling up repeats an image once at most.
     """
-    members = collections.defaultdict(list)
-    for index, sample in enumerate(dataset):
-        size = resized_size(sample.height, sample.width, config.resize)
-        members[padded_shape(size, config.resize)].append(index)
-    if not members:
+    count = len(dataset)
+    if not count:
         return {}
-    tight = sorted(members, key=lambda shape: shape[1] / shape[0])
-    shapes, counts = np.array(tight), np.array([len(members[shape]) for shape in tight])
+    sizes = (resized_size(sample.height, sample.width, config.resize) for sample in dataset)
+    tight = np.array([padded_shape(size, config.resize) for size in sizes])
+    order = np.argsort(tight[:, 1] / tight[:, 0], kind="stable")
+    tight = tight[order]
 
-    # run_pixels[start, stop] is what an epoch spends on tight[start:stop] as one group.
-    run_pixels = np.full((len(tight) + 1,) * 2, np.inf)
-    for start in range(len(tight)):
-        slots = np.ceil(counts[start:].cumsum() / batch_size) * batch_size
-        run_pixels[start, start + 1 :] = slots * np.maximum.accumulate(shapes[start:]).prod(axis=1)
-    least_pixels = counts @ shapes.prod(axis=1)
-    charge = least_pixels * max(MIN_SAVED_FRACTION, MIN_SAVED_IMAGES / len(dataset))
+    # Cut where the shape changes, or one batch from an end: a few odd images then share a larger shape
+    # with their nearest neighbours, and spare the rest.
+    smallest = min(batch_size, count)
+    changes = np.flatnonzero(np.diff(tight, axis=0).any(axis=1)) + 1
+    cuts = np.union1d(changes, [0, smallest, count - smallest, count])
+    charge = tight.prod(axis=1).sum() * max(MIN_SAVED_FRACTION, MIN_SAVED_IMAGES / count)
+    costs = np.full((len(cuts), len(cuts)), np.inf)
+    for start in range(len(cuts) - 1):
+        images = cuts[start + 1 :] - cuts[start]
+        area = np.maximum.accumulate(tight[cuts[start:-1]]).prod(axis=1)
+        pixels = np.ceil(images / batch_size) * batch_size * area
+        costs[start, start + 1 :] = np.where(images >= smallest, pixels + charge, np.inf)
 
-    groups = collections.defaultdict(list)
-    for run in _cheapest_runs(run_pixels + charge, max_runs=min(config.max_shapes, len(tight))):
-        height, width = shapes[run].max(axis=0).tolist()
-        groups[height, width] += [index for shape in tight[run] for index in members[shape]]
-    return {shape: np.sort(indices) for shape, indices in groups.items()}
+    groups = {}
+    for run in _cheapest_runs(costs, max_runs=min(config.max_shapes, len(cuts))):
+        members = slice(cuts[run.start], cuts[run.stop])
+        height, width = tight[members].max(axis=0).tolist()
+        groups[height, width] = np.sort(order[members])  # two runs of one shape are never the cheapest
+    return groups
 
 
 def _cheapest_runs(costs: Float[np.ndarray, "cuts cuts"], *, max_runs: int) -> list[slice]:

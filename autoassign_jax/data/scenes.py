@@ -89,7 +89,8 @@ def _place_figures(rng: random.Random, size: int) -> list[_Figure]:
 def _draw(figures: list[_Figure], size: int, seed: int) -> UInt8[np.ndarray, "size size 3"]:
     rng = np.random.default_rng(seed)
     image = cv2.resize(rng.integers(*BACKGROUND_RANGE, (3, 3, 3), np.uint8), (size, size))
-    image += cv2.cvtColor(rng.integers(0, GRAIN_LEVELS, (size, size), np.uint8), cv2.COLOR_GRAY2RGB)
+    grain = cv2.cvtColor(rng.integers(0, GRAIN_LEVELS, (size, size), np.uint8), cv2.COLOR_GRAY2RGB)
+    image = cv2.add(image, grain)
     for label, left, top, side, colour in figures:
         patch = image[top : top + side, left : left + side]
         cover = _coverage(CLASS_NAMES[label], side)
