@@ -1,0 +1,71 @@
+"""Configs as JSON records. Functions are stored by name, and never imported from one."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from autoassign_jax.errors import InputError, require
+
+CONFIG_MODULE_PREFIX = "_autoassign_config_"
+"""Starts the module name of a config file. It is left out of names, so that the file may move."""
+
+T = TypeVar("T")
+
+
+def to_record(config: Any, prefix: str = "") -> dict[str, Any]:
+    """A config as nested dicts of JSON values."""
+    record: dict[str, Any] = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if callable(value):
+            value = _function_name(value, prefix + field.name)
+        elif dataclasses.is_dataclass(value):
+            value = to_record(value, f"{prefix}{field.name}.")
+        record[field.name] = list(value) if isinstance(value, tuple) else value
+    return record
+
+
+def from_record(kind: type[T], record: Any) -> T:
+    """The inverse of `to_record`, for a config without functions. Missing fields get their defaults."""
+    require(isinstance(record, Mapping), f"a {kind.__name__} must be a JSON object, not {record!r}.")
+    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    if unknown := sorted(record.keys() - types.keys()):
+        raise InputError(f"{kind.__name__} has no field {unknown[0]!r}. A newer autoassign-jax may know it.")
+    values = {
+        name: from_record(types[name], value) if dataclasses.is_dataclass(types[name]) else value
+        for name, value in record.items()
+    }
+    return kind(**values)
+
+
+def flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of a record with its dotted name, such as "model.backbone.depth"."""
+    for name, value in record.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def with_fields(config: T, values: Mapping[str, Any]) -> T:
+    """A copy of `config` with the fields of these dotted names replaced."""
+    changes, nested = {}, dict[str, dict[str, Any]]()
+    for path, value in values.items():
+        name, _, rest = path.partition(".")
+        if rest:
+            nested.setdefault(name, {})[rest] = value
+        else:
+            changes[name] = value
+    changes |= {name: with_fields(getattr(config, name), inner) for name, inner in nested.items()}
+    return dataclasses.replace(config, **changes)  # type: ignore[type-var]
+
+
+def _function_name(function: Callable[..., Any], field: str) -> str:
+    name = getattr(function, "__qualname__", "<unnamed>")
+    require(
+        "<" not in name,
+        f"{field} is stored by name, so it must be a function or class defined at the top level of a "
+        f"module, not a lambda, a partial or a nested function: got {function!r}.",
+    )
+    module = function.__module__
+    return name if module == "__main__" or module.startswith(CONFIG_MODULE_PREFIX) else f"{module}.{name}"

@@ -1,0 +1,84 @@
+"""Checks that every config runs when it is made: types, choices and ranges."""
+
+import collections.abc
+import dataclasses
+import math
+import numbers
+import os
+import types
+import typing
+from typing import Any, Literal
+
+from autoassign_jax.errors import InputError, require
+
+
+def between(default: Any, low: float, high: float) -> Any:
+    """A field whose value lies in [low, high], or is None."""
+    return _field(default, lambda value: low <= value <= high, f"between {low:g} and {high:g}")
+
+
+def at_least(default: Any, low: float) -> Any:
+    """A field whose value is `low` or more, or None."""
+    return _field(default, lambda value: value >= low, f"at least {low:g}")
+
+
+def positive(default: Any) -> Any:
+    """A field whose value is above 0, or None."""
+    return _field(default, lambda value: value > 0, "above 0")
+
+
+def _field(default: Any, allows: typing.Callable[[Any], bool], wording: str) -> Any:
+    return dataclasses.field(default=default, metadata={"range": (allows, wording)})
+
+
+class Validated:
+    """Base of the config dataclasses. Lists become tuples and paths strings, so that configs hash."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(typing.cast(Any, self)):
+            where, value = f"{type(self).__name__}.{field.name}", getattr(self, field.name)
+            try:
+                value = _as_type(value, field.type)
+            except TypeError:
+                raise InputError(f"{where} must be {_describe(field.type)}, not {value!r}.") from None
+            if "range" in field.metadata and value is not None:
+                allows, wording = field.metadata["range"]
+                require(allows(value), f"{where} must be {wording}, not {value!r}.")
+            object.__setattr__(self, field.name, value)
+        self.check()
+
+    def check(self) -> None:
+        """Raise `InputError` where fields contradict each other."""
+
+
+def _as_type(value: Any, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):  # always `X | None`
+        return None if value is None else _as_type(value, arguments[0])
+    if origin is tuple and isinstance(value, list | tuple):
+        hints = arguments[:1] * len(value) if arguments[-1] is Ellipsis else arguments
+        if len(hints) == len(value):
+            return tuple(map(_as_type, value, hints))
+    if (origin is Literal and value in arguments) or (origin is collections.abc.Callable and callable(value)):
+        return value
+    if hint in (int, float):
+        kind = numbers.Integral if hint is int else numbers.Real
+        if isinstance(value, kind) and not isinstance(value, bool) and math.isfinite(value):
+            return hint(value)
+    elif hint is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    elif origin is None and isinstance(value, hint):
+        return value
+    raise TypeError
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return f"{_describe(arguments[0])} or None"
+    if origin is Literal:
+        return "one of " + ", ".join(map(repr, arguments))
+    if origin is not None:
+        return "a function" if origin is collections.abc.Callable else f"a {hint}"
+    plain = {int: "a whole number", float: "a finite number", str: "text", bool: "True or False"}
+    return plain.get(hint, f"a {hint.__name__}")

@@ -1,0 +1,101 @@
+"""Convolution, by the fastest method for the platform.
+
+XLA's CPU convolution is quick forwards, but its gradients are several times slower than matrix products
+that compute the same. On a CPU, 3x3 layers therefore run as Winograd transforms, and the gradients of the
+others as products with their patches. GPUs and TPUs get XLA's own convolution throughout.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from autoassign_jax.config.model import Convolution
+from autoassign_jax.ops import winograd
+from autoassign_jax.ops.windows import Maps, windows
+
+Kernel = Float[Array, "size size inputs outputs"]
+
+
+def conv2d(
+    maps: Sequence[Float[Array, "batch _h _w inputs"]],
+    kernel: Kernel,
+    *,
+    stride: int = 1,
+    method: Convolution = "auto",
+) -> list[Float[Array, "batch _h _w outputs"]]:
+    """Convolve each map with one square kernel of odd size, padding by size // 2 on every side.
+
+    Maps that share a kernel, like the levels of a pyramid, go through one large matrix product.
+    """
+    if method == "xla":
+        return _native(list(maps), kernel.astype(maps[0].dtype), stride)
+    return _conv(list(maps), kernel, stride, method)
+
+
+def _native(maps: Maps, kernel: Kernel, stride: int) -> Maps:
+    padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    kernel = kernel.astype(maps[0].dtype)
+    return [
+        jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)
+        for x in maps
+    ]
+
+
+def _by_patches(maps: Maps, kernel: Kernel, stride: int) -> Maps:
+    size, outputs = len(kernel), []
+    for x in maps:
+        shape = (len(x), -(-x.shape[1] // stride), -(-x.shape[2] // stride), kernel.shape[-1])
+        if size == 1:
+            patches = jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, stride, stride, 1))
+        else:
+            patches = windows([x], size=size, step=stride, margin=size // 2, window_major=True)
+        matrix = kernel.reshape(-1, shape[-1])
+        outputs.append((patches.reshape(-1, len(matrix)) @ matrix).reshape(shape))
+    return outputs
+
+
+def _cpu_forward(maps: Maps, kernel: Kernel, stride: int) -> Maps:
+    if winograd.pays_off(maps, kernel, stride):
+        return winograd.forward(maps, kernel)
+    return (_by_patches if len(kernel) == 1 else _native)(maps, kernel, stride)
+
+
+def _cpu_backward(maps: Maps, kernel: Kernel, grads: Maps, stride: int) -> tuple[Maps, Kernel]:
+    if winograd.pays_off(maps, kernel, stride):
+        return winograd.backward(maps, kernel, grads)
+    return _transposed(_by_patches, maps, kernel, grads, stride)
+
+
+def _transposed(conv: Callable[..., Maps], maps: Maps, kernel: Kernel, grads: Maps, stride: int) -> Any:
+    return jax.vjp(lambda x, k: conv(x, k, stride), maps, kernel)[1](grads)
+
+
+def _on_platform(cpu: Callable[..., Any], native: Callable[..., Any], method: str, *arguments: Any) -> Any:
+    def in_float32(*arguments: Any) -> Any:  # CPUs gain nothing from less, and Winograd needs the digits
+        result = cpu(*jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), arguments))
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), result, jax.eval_shape(native, *arguments))
+
+    if method == "matmul":
+        return in_float32(*arguments)
+    return jax.lax.platform_dependent(*arguments, cpu=in_float32, default=native)
+
+
+# Jitted, so that layers of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _forward(maps: Maps, kernel: Kernel, stride: int, method: str) -> Maps:
+    cpu, native = (functools.partial(f, stride=stride) for f in (_cpu_forward, _native))
+    return _on_platform(cpu, native, method, maps, kernel)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _backward(stride: int, method: str, inputs: tuple[Maps, Kernel], grads: Maps) -> tuple[Maps, Kernel]:
+    cpu = functools.partial(_cpu_backward, stride=stride)
+    return _on_platform(cpu, functools.partial(_transposed, _native, stride=stride), method, *inputs, grads)
+
+
+_conv = jax.custom_vjp(_forward, nondiff_argnums=(2, 3))
+_conv.defvjp(lambda maps, kernel, *static: (_forward(maps, kernel, *static), (maps, kernel)), _backward)
