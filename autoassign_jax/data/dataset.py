@@ -8,6 +8,17 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a sample's boxes are written, so that a message can point at one."""
+
+    file: str
+    noun: str
+    """What the file calls a box: "annotation", "object" or "line"."""
+    entries: Sequence[object]
+    """The id or number of each box."""
+
+
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Sample:
     """One image and its boxes, as annotated. The pixels are read only when `image` is asked for."""
@@ -26,6 +37,7 @@ class Sample:
     areas: Float[np.ndarray, " boxes"]
     """What evaluation sorts into small, medium and large: the mask's area where there is one."""
     read_image: Callable[[], UInt8[np.ndarray, "height width 3"]] = dataclasses.field(repr=False)
+    origin: Origin | None = dataclasses.field(default=None, repr=False)
 
     @property
     def image(self) -> UInt8[np.ndarray, "height width 3"]:

@@ -62,7 +62,7 @@ def read_image_bytes(path: Path) -> bytes:
         require(path.is_file(), "there is no such file.")
         require(
             path.stat().st_size <= MAX_IMAGE_BYTES,
-            f"it is larger than the limit of {MAX_IMAGE_BYTES // MEBIBYTE} MiB. Shrink it or cut it into tiles.",
+            f"it is over the limit of {MAX_IMAGE_BYTES // MEBIBYTE} MiB. Shrink it or cut it into tiles.",
         )
         return path.read_bytes()
 

@@ -9,10 +9,12 @@ MAX_CLASSES = 100_000
 MAX_JSON_BYTES = 2048 * MEBIBYTE
 MAX_LIST_BYTES = 256 * MEBIBYTE
 """A text file that lists the images of a split."""
-MAX_LABEL_BYTES = 32 * MEBIBYTE
+MAX_LABEL_BYTES = 16 * MEBIBYTE
 """The XML or text file of one image."""
 MAX_YAML_BYTES = 2 * MEBIBYTE
 MAX_NESTING = 100
 """Levels of an XML or YAML file. JSON is bounded by Python's recursion limit."""
-MAX_SEARCHED_FILES = 5_000_000
+MAX_COORDINATE = 1e9
+MAX_FOLDER_DEPTH = 6
+MAX_SEARCHED_FILES = 2_000_000
 """Files and folders looked at under one folder, so that a wrong path such as / is soon refused."""

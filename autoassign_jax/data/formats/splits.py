@@ -1,0 +1,90 @@
+"""The names of splits: recognising them in paths, and choosing among them."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from autoassign_jax.data.dataset import Dataset
+from autoassign_jax.errors import InputError
+
+UNNAMED = "all"
+STANDARD = ("train", "val", "test")
+
+_WORDS = {
+    "train": "train",
+    "training": "train",
+    "trainval": "trainval",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "minival": "val",
+    "test": "test",
+    "testing": "test",
+}
+_FOLDER = re.compile(rf"(?:obj_)?({'|'.join(_WORDS)})[-_ ]?(?:\d*|set|data|images|labels|annotations)")
+
+Splits = Mapping[str, Callable[[], Dataset]]
+"""A function per split that reads it, so that only the splits in use are read."""
+
+
+def split_of_name(name: str) -> str | None:
+    """The kind of split that a name such as `instances_val2017` or `Validation` speaks of."""
+    kinds = [_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _WORDS]
+    if "train" in kinds and "val" in kinds:
+        return "trainval"
+    return kinds[-1] if kinds else None
+
+
+def split_of_folders(names: Iterable[str]) -> str | None:
+    """The kind of the innermost folder that is named as a split. `test_photos_2` is not."""
+    matches = [match for name in names if (match := _FOLDER.fullmatch(name.lower()))]
+    return _WORDS[matches[-1][1]] if matches else None
+
+
+def split_of_folder(folder: Path, root: Path) -> str | None:
+    """The kind of split that `folder` lies in, going by its path from `root` on."""
+    return split_of_folders((root.name, *folder.relative_to(root).parts))
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A data set whose format and splits are known."""
+
+    path: Path
+    format: str
+    splits: Splits
+
+    def of_kind(self, kind: str) -> list[str]:
+        """The splits that are named like `kind`."""
+        return [kind] if kind in self.splits else [n for n in self.splits if split_of_name(n) == kind]
+
+    def find(self, wanted: str) -> str:
+        """The split that the user means by `wanted`."""
+        if wanted in self.splits:
+            return wanted
+        kind = split_of_name(wanted)
+        names = self.of_kind(kind) if kind else [n for n in self.splits if n.lower() == wanted.lower()]
+        if len(names) > 1:
+            names = [name for name in names if wanted.lower() in name.lower()]
+        if len(names) != 1:
+            raise InputError(f"{self.path} has no single split {wanted!r}. Its splits: {self._listed()}.")
+        return names[0]
+
+    def training_split(self, *, besides: str | None = None) -> str:
+        """The split that is named for training, or else the only one that could serve."""
+        unnamed = [name for name in self.splits if split_of_name(name) is None and name != besides]
+        choices = [self.of_kind("train"), self.of_kind("trainval"), unnamed, self.of_kind("val")]
+        return self.only(next(filter(None, choices), list(self.splits)), "train on")
+
+    def only(self, names: list[str], purpose: str) -> str:
+        """The one name in `names`."""
+        if len(names) != 1:
+            raise InputError(
+                f"Cannot tell which split of {self.path} to {purpose}: {self._listed()}. Give an annotation "
+                "file, or name the splits (--data.train-split and --data.val-split in training)."
+            )
+        return names[0]
+
+    def _listed(self) -> str:
+        return ", ".join(map(repr, self.splits))

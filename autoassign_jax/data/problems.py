@@ -1,0 +1,47 @@
+"""Collecting a data set's problems, and putting them into words."""
+
+import collections
+from collections.abc import Iterable
+
+from autoassign_jax.data.dataset import Problem
+from autoassign_jax.errors import InputError
+
+
+class Problems(list[Problem]):
+    """The problems found so far. Readers go on after one, so that the user sees them all at once."""
+
+    def warn(self, kind: str, file: object, entry: str, message: str) -> None:
+        self.append(Problem(severity="warning", kind=kind, file=str(file), entry=entry, message=message))
+
+    def error(self, kind: str, file: object, entry: str, message: str) -> None:
+        self.append(Problem(severity="error", kind=kind, file=str(file), entry=entry, message=message))
+
+
+def printable(text: str) -> str:
+    """`text` with escapes in place of the characters that would steer a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def summarize(problems: Iterable[Problem], *, examples: int | None = 3) -> list[str]:
+    """A paragraph per kind of problem, errors first: the count, the message and the first examples."""
+    groups = collections.defaultdict(list)
+    for problem in dict.fromkeys(problems):
+        groups[problem.severity, problem.kind].append(problem)
+    paragraphs = []
+    for (_, kind), group in sorted(groups.items()):
+        shown = group[:examples]
+        same = all(problem.message == shown[0].message for problem in shown)
+        lines = [f"{kind} ({len(group):,})" + (f": {shown[0].message}" if same else "")]
+        for problem in shown:
+            place = f"{problem.file}, {problem.entry}" if problem.entry else problem.file
+            lines.append(f"  {place}" if same else f"  {place}: {problem.message}")
+        if len(group) > len(shown):
+            lines.append(f"  and {len(group) - len(shown):,} more, which `autoassign check-data --all` lists")
+        paragraphs.append("\n".join(map(printable, lines)))
+    return paragraphs
+
+
+def raise_errors(problems: Iterable[Problem]) -> None:
+    """Raise one `InputError` for all the errors among `problems`, if there is any."""
+    if paragraphs := summarize(problem for problem in problems if problem.severity == "error"):
+        raise InputError("\n".join(["The data set has errors.", *paragraphs]))
