@@ -3,5 +3,6 @@
 from autoassign_jax.guard.classify import is_out_of_memory
 from autoassign_jax.guard.ladder import OutOfMemoryError, OutOfMemoryWarning
 from autoassign_jax.guard.ladder import Report as GuardReport
+from autoassign_jax.guard.wrapper import oom_guard
 
-__all__ = ["GuardReport", "OutOfMemoryError", "OutOfMemoryWarning", "is_out_of_memory"]
+__all__ = ["GuardReport", "OutOfMemoryError", "OutOfMemoryWarning", "is_out_of_memory", "oom_guard"]

@@ -1,0 +1,145 @@
+"""One call that ran out of memory: its inputs as a flat list, and what it would have returned."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import primitives
+
+from autoassign_jax.guard.classify import summarize
+from autoassign_jax.guard.ladder import Hopeless
+from autoassign_jax.guard.modules import Conform, Modules, Snapshot, is_node
+from autoassign_jax.guard.options import BOUND, Argument
+from autoassign_jax.guard.trees import Rebuild, flatten, is_among, is_array, is_deleted, wait
+
+# Set while a guard traces its function, so that guards inside it do not warn about being traced.
+tracing_for_shapes = contextvars.ContextVar("tracing_for_shapes", default=False)
+
+
+def abstract(array: Any) -> jax.ShapeDtypeStruct:
+    """The type of an array, deleted or not. Its sharding is None if JAX is free to move it."""
+    return jax.ShapeDtypeStruct(
+        array.shape,
+        jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True),
+        sharding=array.sharding if getattr(array, "committed", False) else None,
+        weak_type=getattr(array, "weak_type", False),
+    )
+
+
+def with_type(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """`array` with the dtype of `like`, and its weak type, which `astype` has no way to ask for."""
+    if (array.dtype, abstract(array).weak_type) == (like.dtype, like.weak_type):
+        return array
+    convert = primitives.convert_element_type_p
+    return convert.bind(array, new_dtype=like.dtype, weak_type=like.weak_type, sharding=None)
+
+
+class Trace(NamedTuple):
+    """The plain call, traced, and for each leaf of its result which output it is, if an array."""
+
+    traced: jax.stages.Traced
+    places: list[int | None]
+
+
+class Call:
+    """`fn(*args, **kwargs)`, ready to be run again with other values.
+
+    `values` holds the leaves of the function, of the arguments, and then of the NNX objects among
+    them. `owners` names the argument that each belongs to.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], snapshot: Snapshot
+    ) -> None:
+        self.snapshot = snapshot
+        self.arguments: list[tuple[Argument, Any]] = [*enumerate(args), *kwargs.items()]
+        bound: list[tuple[Argument, Any]] = [(BOUND, fn)]
+        if type(fn) is functools.partial:
+            bound = [(BOUND, (fn.func, fn.args)), *fn.keywords.items()]
+        owners = [name for name, tree in bound + self.arguments for _ in flatten(tree, is_node)[0]]
+        leaves, self._rebuild = flatten((fn, args, kwargs), is_node)
+        self.argument_leaves = range(len(flatten(fn, is_node)[0]), len(leaves))
+        self._node_places = [place for place, leaf in enumerate(leaves) if is_node(leaf)]
+        self._modules = Modules([leaves[place] for place in self._node_places])
+        self.values = leaves + self._modules.values
+        self.owners = owners + [owners[self._node_places[node]] for node in self._modules.node_of_value]
+
+    def signature(self) -> tuple[Any, ...]:
+        """What decides how much memory the call needs: the arrays' types, and likely static values."""
+        return tuple(
+            (owner, abstract(v) if is_array(v) else v if isinstance(v, int | str) else type(v))
+            for owner, v in zip(self.owners, self.values, strict=True)
+        )
+
+    def require_sound_inputs(self) -> None:
+        """Raise `Hopeless` if an input is gone, or itself the result of a failure."""
+        reachable = (("the state of an NNX object", array) for array in self.snapshot.arrays())
+        passed = ((f"argument {owner!r}", v) for owner, v in zip(self.owners, self.values, strict=True))
+        for name, value in (*passed, *reachable):
+            if is_deleted(value):
+                raise Hopeless(
+                    f"It cannot be retried: {name} was donated to the failed attempt, and is gone. "
+                    "Do not donate it, or guard a function that passes on a copy."
+                )
+            try:
+                wait(value if is_array(value) else None)
+            except (RuntimeError, ValueError) as error:
+                raise Hopeless(
+                    f"It cannot be retried: {name} is the result of an earlier computation that failed "
+                    f"({summarize(error)}). Guard the function that made it."
+                ) from None
+
+    def run(self, values: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """The result for `values`, not waited for, and the NNX objects that the function was given."""
+        leaves = list(values[: self.argument_leaves.stop])
+        nodes = self._modules.with_values(values[len(leaves) :])
+        for place, node in zip(self._node_places, nodes, strict=True):
+            leaves[place] = node
+        fn, args, kwargs = self._rebuild(leaves)
+        return fn(*args, **kwargs), nodes
+
+    def flatten_result(self, result: Any, nodes: list[Any]) -> tuple[list[Any], Rebuild]:
+        """The leaves of a result. An NNX argument that it returns is one leaf: the caller's own object."""
+        originals = dict(zip(map(id, nodes), self._modules.nodes, strict=True))
+        leaves, rebuild = flatten(result, functools.partial(is_among, nodes))
+        return [originals.get(id(leaf), leaf) for leaf in leaves], rebuild
+
+    def store_state(self, nodes: list[Any], values: Sequence[Any], conform: Conform) -> None:
+        """Bring the updates of a run with `values` to the caller's NNX objects, through `conform`."""
+        self.snapshot.conform_updates(conform)
+        self._modules.write_back(nodes, values[self.argument_leaves.stop :], conform)
+        self.snapshot.wait_for_updates()
+
+    @functools.cached_property
+    def trace(self) -> Trace | None:
+        """None if the function cannot be traced. Only arrays are abstract, so static arguments stay so."""
+        places: list[int | None] = []
+
+        def arrays_to_arrays(arrays: list[Any]) -> list[Any]:
+            tracers = iter(arrays)
+            values = [next(tracers) if is_array(value) else value for value in self.values]
+            outputs: list[Any] = []
+            for leaf in self.flatten_result(*self.run(values))[0]:
+                places.append(len(outputs) if is_array(leaf) else None)
+                outputs += [leaf] if is_array(leaf) else []
+            return outputs
+
+        token = tracing_for_shapes.set(True)
+        try:
+            inputs = [abstract(value) for value in self.values if is_array(value)]
+            return Trace(jax.jit(arrays_to_arrays, keep_unused=True).trace(inputs), places)
+        except Exception:  # the function is the user's, and may refuse a tracer in any way
+            return None
+        finally:
+            tracing_for_shapes.reset(token)
+            self.snapshot.roll_back()
+
+    def expected(self, count: int, read: Callable[[Any], Any] = lambda traced: traced.out_info) -> list[Any]:
+        """For each of the `count` leaves of the result, its abstract value; None where that is unknown."""
+        if self.trace is None or len(self.trace.places) != count:
+            return [None] * count
+        traced, places = self.trace
+        outputs = read(traced)
+        return [None if place is None else outputs[place] for place in places]

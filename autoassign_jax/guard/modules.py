@@ -1,0 +1,160 @@
+"""Flax NNX objects, whose state a call changes in place. Flax is used only if already imported."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from autoassign_jax.guard.trees import flatten, is_array, is_deleted, same, wait
+
+# (new value, the value it replaces or None) -> the value to store
+Conform = Callable[[Any, Any], Any]
+
+
+def _nnx() -> Any:
+    return sys.modules.get("flax.nnx")
+
+
+@functools.lru_cache(maxsize=1024)  # `isinstance` is slow on Flax's metaclasses, and this runs on every call
+def _is_node_type(kind: type) -> bool:
+    return any(getattr(_nnx(), name, None) in kind.__mro__ for name in ("Pytree", "Variable"))
+
+
+def is_node(value: Any) -> bool:
+    """Whether `value` is an NNX module, optimiser, `Rngs` or variable."""
+    return _is_node_type(type(value))  # type: ignore[arg-type]
+
+
+def _nodes_in(tree: Any) -> list[Any]:
+    try:
+        leaves = jax.tree_util.tree_leaves(tree, is_node)
+    except ValueError:  # keys that cannot be sorted
+        leaves = flatten(tree, is_node)[0]
+    return list(filter(is_node, leaves)) if any(map(_is_node_type, set(map(type, leaves)))) else []
+
+
+def node_finder(fn: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any]], list[Any]]:
+    """A function that lists the NNX objects which a call of `fn` can be seen to reach.
+
+    They are in its arguments, bound to it, named in its body, or attributes of its `self`.
+    """
+    bound = [leaf for leaf in flatten(fn, is_node)[0] if not is_array(leaf)]
+    body = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
+    cells = getattr(body, "__closure__", None) or ()
+    namespace = getattr(body, "__globals__", {})
+    names = getattr(getattr(body, "__code__", None), "co_names", ())
+
+    def find(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        if _nnx() is None:
+            return []
+        nearby = [*bound, *map(namespace.get, names)]
+        for holder in (*bound[:1], *args[:1]):
+            nearby += getattr(holder, "__dict__", {}).values()
+        for cell in cells:
+            try:  # noqa: SIM105 (`suppress` would double the cost of this function)
+                nearby.append(cell.cell_contents)
+            except ValueError:  # not assigned yet
+                pass
+        return [*filter(is_node, nearby), *_nodes_in((args, kwargs))]
+
+    return find
+
+
+class Snapshot:
+    """The state of NNX objects before a call. It holds references, and copies no array."""
+
+    def __init__(self, nodes: list[Any]) -> None:
+        self._variables: list[tuple[Any, Any]] = []
+        self._objects: list[tuple[Any, dict[str, Any]]] = []
+        pending, seen = list(nodes), set()
+        while pending:
+            node = pending.pop()
+            if id(node) in seen:
+                continue
+            seen.add(id(node))
+            if _nnx().Variable in type(node).__mro__:
+                self._variables.append((node, node.get_raw_value()))
+            else:
+                self._objects.append((node, attributes := dict(vars(node))))
+                pending += _nodes_in(list(attributes.values()))
+
+    def arrays(self) -> list[Any]:
+        values = [value for _, value in self._variables], [saved for _, saved in self._objects]
+        return list(filter(is_array, flatten(values, is_node)[0]))
+
+    def _updates(self) -> Iterator[tuple[Any, Any, Callable[[Any], None]]]:
+        """For each value that has been replaced: the old one, the new one, and how to set it."""
+        for node, old in self._variables:
+            if (new := node.get_raw_value()) is not old:
+                yield old, new, node.set_raw_value
+        for node, saved in self._objects:
+            for name, new in list(vars(node).items()):
+                if (old := saved.get(name)) is not new:
+                    yield old, new, functools.partial(vars(node).__setitem__, name)
+
+    def wait_for_updates(self) -> None:
+        """A training step may return nothing, and then fails only in the state it wrote."""
+        if self._variables or self._objects:
+            wait([new for _, new, _ in self._updates()])
+
+    def has_changed(self) -> bool:
+        """Whether any array has a new value. `nnx.jit` replaces even those that it only reads."""
+        for *values, _ in self._updates():
+            old, new = (list(filter(is_array, jax.tree.leaves(value))) for value in values)
+            if len(old) != len(new) or not all(map(same, old, new)):
+                return True
+        return False
+
+    def roll_back(self) -> None:
+        """Undo a failed call, which leaves arrays that raise its error whenever they are read."""
+        for old, _, assign in self._updates():
+            assign(old)
+        for node, saved in self._objects:
+            vars(node).update(saved)  # for attributes that were deleted
+            for name in vars(node).keys() - saved.keys():
+                del vars(node)[name]
+
+    def conform_updates(self, conform: Conform) -> None:
+        """Pass the arrays that were updated in place through `conform`."""
+        for old, new, assign in self._updates():
+            if is_array(new) and is_array(old):
+                assign(conform(new, old))
+
+
+class Modules:
+    """NNX objects as a flat list of values, from which copies with other values can be made.
+
+    Casting or moving the objects themselves would show in other threads that use them.
+    """
+
+    def __init__(self, nodes: list[Any]) -> None:
+        self.nodes = nodes
+        self._graph: Any
+        self._graph, state = _nnx().split(nodes, graph=True) if nodes else (None, None)
+        leaves, self._structure = jax.tree.flatten_with_path(state)
+        self._paths = [path for path, _ in leaves]
+        self.values = [value for _, value in leaves]
+        self.node_of_value: list[int] = [path[0].key for path in self._paths]
+
+    def with_values(self, values: Sequence[Any]) -> list[Any]:
+        if all(new is old for new, old in zip(values, self.values, strict=True)):
+            return self.nodes
+        return _nnx().merge(self._graph, jax.tree.unflatten(self._structure, values))
+
+    def write_back(self, copies: list[Any], given: Iterable[Any], conform: Conform) -> None:
+        """Store what a call changed in `copies`, made from `given`. The rest keeps its precision."""
+        if copies is self.nodes:
+            return
+        before = dict(zip(self._paths, zip(self.values, given, strict=True), strict=True))
+
+        def stored(path: Any, new: Any) -> Any:
+            old, lent = before.get(path, (None, None))
+            if not is_deleted(old) and same(old if is_deleted(lent) else lent, new):
+                return old
+            return conform(new, old) if is_array(new) else new
+
+        state = wait(_nnx().state(copies, graph=True))
+        _nnx().update(self.nodes, wait(jax.tree.map_with_path(stored, state)))

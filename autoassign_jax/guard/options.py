@@ -1,0 +1,86 @@
+"""The options of `oom_guard`, and which arguments they refer to."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from autoassign_jax.guard.classify import is_out_of_memory
+from autoassign_jax.guard.trees import flatten
+
+Argument = int | str  # a position or a name
+
+BOUND = "self"  # the name of whatever is bound to the function: a method's object, a partial's arguments
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """See `oom_guard`."""
+
+    retry: bool = True
+    split: int | Sequence[Any] | Mapping[Argument, Any] | None = None
+    out_axes: Any = 0
+    bfloat16: bool = True
+    keep_precision: Argument | Sequence[Argument] = ()
+    cpu: bool = True
+    host: Any = None
+    restore_dtype: bool = True
+    restore_device: bool = True
+    remember: bool = False
+    is_oom: Callable[[Exception], bool] = is_out_of_memory
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
+                raise TypeError(f"oom_guard: {field.name} must be True or False, not {value!r}")
+        if not (self.host is None or isinstance(self.host, jax.Device)):
+            raise TypeError(f"oom_guard: host must be a device, as jax.devices('cpu')[0], not {self.host!r}")
+        if not callable(self.is_oom):
+            raise TypeError(f"oom_guard: is_oom must be a function of the error, not {self.is_oom!r}")
+        for name in ("split", "out_axes"):
+            if any(type(axis) is not int for axis in flatten(getattr(self, name), lambda _: False)[0]):
+                raise TypeError(f"oom_guard: {name} must hold axes (integers) or None, like vmap's in_axes")
+
+
+class Arguments:
+    """Applies the options that pick arguments, whether those are passed by position or by name."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        try:
+            parameters = list(inspect.signature(fn).parameters.values())
+        except ValueError:  # some compiled functions have no signature
+            parameters = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
+        self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        keep, split = options.keep_precision, options.split
+        self._kept = {keep} if isinstance(keep, int | str) else set(keep)
+        self._every_axis = split if isinstance(split, int) else None
+        self._axes: dict[Any, Any] = dict(split) if isinstance(split, Mapping) else {}
+        if isinstance(split, Sequence):
+            self._axes = dict(enumerate(split))
+        # A slip must show now, not on the rare day when memory runs out.
+        for argument in (*(self._kept - {BOUND}), *self._axes):
+            if not self._exists(argument, parameters):
+                names = ", ".join(p.name for p in parameters)
+                raise ValueError(f"oom_guard: there is no argument {argument!r} among ({names})")
+
+    def _exists(self, argument: Argument, parameters: list[inspect.Parameter]) -> bool:
+        if isinstance(argument, str):
+            return any(
+                p.kind == p.VAR_KEYWORD or (p.name == argument and p.kind != p.VAR_POSITIONAL)
+                for p in parameters
+            )
+        unlimited = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        return argument >= 0 and (unlimited or argument < len(self._positional))
+
+    def _aliases(self, argument: Argument) -> tuple[Argument, ...]:
+        return next((pair for pair in enumerate(self._positional) if argument in pair), (argument,))
+
+    def keeps_precision(self, argument: Argument) -> bool:
+        return not self._kept.isdisjoint(self._aliases(argument))
+
+    def axes(self, argument: Argument) -> Any:
+        """The batch axis of `argument`, a pytree of them, or None."""
+        named = (self._axes[alias] for alias in self._aliases(argument) if alias in self._axes)
+        return next(named, self._every_axis)

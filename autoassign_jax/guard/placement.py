@@ -1,0 +1,116 @@
+"""The CPU rung, and putting results where the plain call would have left them."""
+
+import re
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from autoassign_jax.guard.call import Call, abstract, with_type
+from autoassign_jax.guard.classify import summarize
+from autoassign_jax.guard.ladder import Unsuitable
+from autoassign_jax.guard.trees import is_key, wait
+
+_PINNED = re.compile(r"incompatible devices|compiled for|does not match the (sharding|device)", re.IGNORECASE)
+_NO_CPU_KERNEL = re.compile(r"platform '?(cpu|host)|CPU backend", re.IGNORECASE)
+
+
+def on_host(call: Call, host: Any, *, restore: bool) -> Any:
+    """Run `call` at full precision on `host`, or on the CPU if that is None."""
+    host = host or _cpu()
+    mesh = jax.sharding.get_mesh()
+    if restore and is_sharded(call):
+        call.trace  # noqa: B018 (first, so that what the function stores last is real, not a tracer)
+    if mesh.size > 1 and call.trace and "shard_map" in str(call.trace.traced.jaxpr):
+        raise Unsuitable("it uses shard_map, whose result depends on the number of devices")
+
+    def shrink(mesh: Any) -> Mesh:
+        """A mesh of the host alone. The axis names stay, since the function may use them."""
+        return Mesh(np.full((1,) * len(mesh.axis_names), host), mesh.axis_names, mesh.axis_types)
+
+    def move(array: jax.Array) -> jax.Array:
+        if isinstance(sharding := array.sharding, NamedSharding):
+            return jax.device_put(array, NamedSharding(shrink(sharding.mesh), sharding.spec))
+        return jax.device_put(array, host)
+
+    def bring_back(array: Any, sharding: Sharding | None) -> Any:
+        if not (isinstance(array, jax.Array) and array.sharding.device_set == {host}):
+            return array  # the function itself chose where this goes
+        return _put(array, sharding or _likely_sharding(call, array))
+
+    try:
+        with jax.default_device(host), jax.set_mesh(None if mesh.empty else shrink(mesh)):
+            values = wait([move(value) if isinstance(value, jax.Array) else value for value in call.values])
+            result, nodes = call.run(values)
+            leaves, rebuild = call.flatten_result(wait(result), nodes)
+    except (ValueError, RuntimeError) as error:
+        if _PINNED.search(str(error)):
+            raise Unsuitable(
+                "it is tied to its device by an array it closes over, by in_shardings or out_shardings, "
+                "or by a mesh it names; pass arrays as arguments, and use jax.set_mesh with PartitionSpecs"
+            ) from None
+        if _NO_CPU_KERNEL.search(str(error)):
+            raise Unsuitable(summarize(error)) from None
+        raise
+    if restore:
+        leaves = list(map(bring_back, leaves, _compiled_shardings(call, len(leaves))))
+    call.store_state(nodes, values, lambda new, old: bring_back(new, _committed_sharding(old)))
+    return wait(rebuild(leaves))
+
+
+def is_sharded(call: Call) -> bool:
+    return not jax.sharding.get_mesh().empty or any(
+        isinstance(value, jax.Array) and len(value.sharding.device_set) > 1 for value in call.values
+    )
+
+
+def reshard(call: Call, leaves: list[Any]) -> list[Any]:
+    """Give the leaves of a result the shardings that the compiler picks for the plain call."""
+    return [
+        jax.device_put(leaf, sharding) if sharding and isinstance(leaf, jax.Array) else leaf
+        for leaf, sharding in zip(leaves, _compiled_shardings(call, len(leaves)), strict=True)
+    ]
+
+
+def _cpu() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        raise Unsuitable("JAX has no CPU backend; add it to JAX_PLATFORMS, as in cuda,cpu") from None
+
+
+def _committed_sharding(value: Any) -> Sharding | None:
+    return abstract(value).sharding if isinstance(value, jax.Array) else None
+
+
+def _compiled_shardings(call: Call, count: int) -> list[Sharding | None]:
+    if not is_sharded(call):
+        return [None] * count
+    try:
+        return call.expected(count, lambda traced: traced.lower().compile().output_shardings)
+    except (RuntimeError, ValueError):  # on an accelerator, compiling can be what runs out of memory
+        return [None] * count
+
+
+def _likely_sharding(call: Call, array: jax.Array) -> Sharding | None:
+    """That of an input of the same shape, or else a full copy wherever the inputs are."""
+    inputs = [value for value in call.values if _committed_sharding(value)]
+    if twins := [value for value in inputs if value.shape == array.shape]:
+        return twins[0].sharding
+    if not (mesh := jax.sharding.get_mesh()).empty:
+        return NamedSharding(mesh, PartitionSpec())
+    if inputs and isinstance(inputs[0].sharding, NamedSharding):
+        return NamedSharding(inputs[0].sharding.mesh, PartitionSpec())
+    return inputs[0].sharding if inputs else None
+
+
+def _put(array: jax.Array, sharding: Sharding | None) -> jax.Array:
+    """`device_put`. Without a sharding, to the default device and uncommitted, so free to move on."""
+    if sharding is not None:
+        return jax.device_put(array, sharding)
+    if is_key(array):
+        return jax.random.wrap_key_data(
+            _put(jax.random.key_data(array), None), impl=jax.random.key_impl(array)
+        )
+    return with_type(jax.device_put(np.asarray(array)), abstract(array))

@@ -1,0 +1,54 @@
+"""Guarded calls under a real memory cap. Run as a process of its own, it prints what happened."""
+
+import json
+import resource
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+from autoassign_jax.guard import oom_guard
+
+HEADROOM = 208 * 2**20
+
+# Two programs each, or XLA would fuse the large array away.
+outer = jax.jit(lambda x: x[:, None] * x[None, :])
+sample = jax.jit(lambda table: table[::256, ::256])
+overlap = jax.jit(lambda a, b: a[:, None, :] * b[None, :, :])
+count = jax.jit(lambda pixels: pixels.sum(-1))
+
+
+@oom_guard
+def products(x):
+    return sample(outer(x))  # 256 MiB in float32 for 8192 values
+
+
+@oom_guard(split=(0, None))
+def mask_matrix(a, b):
+    return count(overlap(a, b))  # 1 GiB for 256 masks of 4096 pixels
+
+
+def main():
+    jax.config.update("jax_platforms", "cpu")
+    x = np.linspace(1, 2, 8192, dtype="float32")
+    masks = (np.random.default_rng(0).random((256, 4096)) < 0.5).astype("float32")
+    exact = masks @ masks.T
+    for dtype in (jnp.float32, jnp.bfloat16):  # start the thread pools before measuring
+        products(jnp.asarray(x[:1024], dtype))
+    mask_matrix(masks[:8], masks[:8])
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + HEADROOM, hard))
+
+    table = products(jnp.asarray(x))
+    error = float(np.abs(np.asarray(table) / np.outer(x[::256], x[::256]) - 1).max())
+    matrix = mask_matrix(jnp.asarray(masks), jnp.asarray(masks))
+    outcome = {
+        "products": [products.last_report().rung, str(table.dtype), error],
+        "masks": [mask_matrix.last_report().rung, str(matrix.dtype), np.array_equal(matrix, exact)],
+    }
+    print(json.dumps(outcome))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+import json
+
+import jax
+import pytest
+
+from autoassign_jax.guard import is_out_of_memory
+from autoassign_jax.guard.classify import summarize
+from tests.guard.shortage import exhaust
+
+XlaError = jax.errors.JaxRuntimeError
+
+
+def test_every_collected_message_is_classified_rightly(shared):
+    kinds = {"XlaRuntimeError": XlaError, "JaxRuntimeError": XlaError}
+    kinds |= {"RuntimeError": RuntimeError, "ValueError": ValueError}
+    rows = json.loads(shared("oom/messages.json").read_text())
+    wrong = [
+        r["why"] for r in rows if is_out_of_memory(kinds.get(r["type"], Exception)(r["message"])) != r["oom"]
+    ]
+    assert rows
+    assert wrong == []
+
+
+def test_a_real_failure_is_recognised_and_its_size_kept():
+    with pytest.raises(XlaError) as caught:
+        exhaust()
+    assert is_out_of_memory(caught.value)
+    assert str(2**50) in summarize(caught.value)
+
+
+# The messages below were written for these tests, in the manner of the runtimes'.
+@pytest.mark.parametrize(
+    "error",
+    [
+        XlaError("INTERNAL: cublasCreate failed: CUBLAS_STATUS_ALLOC_FAILED"),
+        XlaError("INTERNAL: Failed to allocate work area."),
+        XlaError("INTERNAL: cudaMallocAsync failed: cudaErrorMemoryAllocation"),
+        XlaError("UNKNOWN: ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"),
+        XlaError("RESOURCE_EXHAUSTED: OOM when allocating tensor with shape[8,8]"),
+        XlaError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.\nProgram vmem requirement 2M"),
+        XlaError("INTERNAL: 2 failed:\nShared memory size limit exceeded\nOut of memory allocating 9 bytes"),
+        RuntimeError(
+            "jaxlib/gpu/solver.cc:37: operation gpusolverDnCreate failed: cuSolver allocation failed"
+        ),
+        RuntimeError("hipErrorOutOfMemory"),
+    ],
+    ids=str,
+)
+def test_other_wordings_of_a_shortage_are_recognised(error):
+    assert is_out_of_memory(error)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        XlaError("RESOURCE_EXHAUSTED: Ran out of memory in memory space\nsflag. Used 2.1K of 2.0K"),
+        XlaError("RESOURCE_EXHAUSTED: Scoped allocation with size 20M exceeded scoped vmem limit"),
+        XlaError("RESOURCE_EXHAUSTED: Failed to allocate 98304 bytes of shared memory"),
+        XlaError("RESOURCE_EXHAUSTED: Sent message larger than max (9 vs. 4)"),
+        XlaError("RESOURCE_EXHAUSTED: Too many open files"),
+        XlaError("INTERNAL: CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES: too many resources requested for launch"),
+        XlaError("INTERNAL: Failed to allocate a port"),
+        XlaError("INTERNAL: CpuCallback error calling callback: ValueError: ran out of memory"),
+        RuntimeError("the cache is out of memory"),
+        KeyError("RESOURCE_EXHAUSTED: Out of memory"),
+        MemoryError(),
+    ],
+    ids=repr,
+)
+def test_look_alikes_are_not_retried(error):
+    assert not is_out_of_memory(error)
+
+
+def test_a_summary_is_one_short_line_that_keeps_the_end():
+    summary = summarize(XlaError(f"INTERNAL: failed\n{'hlo ' * 999}Out of memory allocating 77 bytes\nmore"))
+    assert len(summary) < 260
+    assert summary.endswith("allocating 77 bytes")

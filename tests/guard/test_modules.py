@@ -1,0 +1,174 @@
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from autoassign_jax.guard import OutOfMemoryError, OutOfMemoryWarning, oom_guard
+from tests.guard.shortage import (
+    at_most,
+    exhaust,
+    expects_fallbacks,
+    host,
+    in_bfloat16,
+    on_host,
+    only_if,
+    poisoned,
+)
+
+pytestmark = expects_fallbacks
+WEIGHT = np.float32(1.001)  # bfloat16 would round it to 1
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        self.weight = nnx.Param(jnp.full(2, WEIGHT))
+        self.tied = self.weight
+        self.total = nnx.BatchStat(jnp.zeros(2))
+        self.calls = jnp.zeros((), "int32")
+        self.rngs = nnx.Rngs(0)
+
+    def __call__(self, x):
+        assert self.tied is self.weight
+        self.total[...] += (x * self.weight).sum(0)
+        self.calls += 1
+        self.rngs()
+        return x * self.weight
+
+
+def assert_called_once(model, total=4 * WEIGHT, rtol=0.0):
+    np.testing.assert_array_equal(model.weight[...], np.full(2, WEIGHT), strict=True)
+    np.testing.assert_allclose(model.total[...], np.full(2, total), rtol=rtol, strict=True)
+    assert (model.calls, model.rngs.default.count[...]) == (1, 1)
+    assert all(x.devices() == {jax.devices()[0]} for x in jax.tree.leaves(model))
+
+
+def step_that_fails_unless(fits):
+    """An `nnx.jit` step. Its failure is asynchronous, and shows only in the state that it wrote."""
+
+    @functools.partial(nnx.jit, static_argnums=2)
+    def step(model, x, fail):
+        model(poisoned(x) if fail else x)
+
+    return lambda model, x: step(model, x, not (isinstance(x, jax.core.Tracer) or fits([x])))
+
+
+@pytest.mark.parametrize(("fits", "rung", "rtol"), [(in_bfloat16, "bfloat16", 0.01), (on_host, "cpu", 0)])
+def test_state_is_updated_once_in_its_own_dtype_and_place(fits, rung, rtol):
+    model, guarded = Model(), oom_guard(step_that_fails_unless(fits), host=host(), split=0)
+    guarded(model, jnp.ones((4, 2)))
+    assert guarded.last_report().rung == rung
+    assert_called_once(model, rtol=rtol)
+
+
+def test_a_module_that_is_closed_over_or_held_by_self_is_restored_too():
+    step = step_that_fails_unless(on_host)
+
+    class Trainer:
+        model = None
+
+        @oom_guard(host=host())
+        def train(self, x):
+            step(self.model, x)
+
+    model, trainer = Model(), Trainer()
+    trainer.model = Model()
+    oom_guard(lambda x: step(model, x), host=host())(jnp.ones((4, 2)))
+    trainer.train(jnp.ones((4, 2)))
+    assert_called_once(model)
+    assert_called_once(trainer.model)
+
+
+class Limited(Model):
+    def __call__(self, x):
+        y = super().__call__(x)
+        self.sow(nnx.Intermediate, "seen", y)
+        return only_if(in_bfloat16, lambda weight: (y, self))(self.weight[...])
+
+    guarded = oom_guard(__call__)
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        oom_guard,
+        lambda m: m.guarded,
+        lambda m: oom_guard(m.__call__),
+        lambda m: oom_guard(functools.partial(m)),
+    ],
+    ids=["module", "decorated method", "bound method", "partial"],
+)
+def test_a_modules_own_parameters_are_cast(guard):
+    model = Limited()
+    y, returned = guard(model)(jnp.ones((4, 2)))
+    assert returned is model
+    assert [x.dtype for x in (y, *model.seen.get_value())] == ["float32", "float32"]
+    assert_called_once(model, rtol=0.01)
+
+
+def test_a_module_can_be_kept_out_of_the_cast():
+    with pytest.raises(OutOfMemoryError):
+        oom_guard(Limited(), keep_precision="self")(jnp.ones((4, 2)))
+
+
+def test_state_is_as_before_when_all_fails_or_the_warning_is_an_error():
+    model, step = Model(), step_that_fails_unless(lambda _: False)
+    with pytest.raises(OutOfMemoryError):
+        oom_guard(step)(model, jnp.ones((4, 2)))
+    with pytest.raises(OutOfMemoryWarning), warnings.catch_warnings(action="error"):
+        oom_guard(step)(model, jnp.ones((4, 2)))
+    model(jnp.ones((4, 2)))
+    assert_called_once(model)
+
+
+def test_a_module_is_split_over_only_if_it_keeps_its_state():
+    linear, x = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), jnp.arange(8.0).reshape(4, 2)
+    apply = only_if(at_most(2), nnx.jit(lambda x, model: model(x)))
+    guarded = oom_guard(apply, split=0, bfloat16=False, cpu=False)
+    np.testing.assert_allclose(guarded(x, linear), linear(x), rtol=1e-6)
+    with pytest.raises(OutOfMemoryError, match="updates the state"):
+        guarded(x, Model())
+
+
+def test_donated_state_is_named_and_donated_copies_do_no_harm():
+    step = nnx.jit(lambda model, x: model(x), donate_argnums=0)
+    with pytest.raises(OutOfMemoryError, match="argument 0 was donated"):
+        oom_guard(lambda model, x: (step(model, x), exhaust()))(Model(), jnp.ones((4, 2)))
+    model = Model()
+    oom_guard(only_if(in_bfloat16, step))(model, jnp.ones((4, 2)))
+    assert_called_once(model, rtol=0.01)
+
+
+def test_a_module_is_found_under_keys_that_cannot_be_sorted():
+    model, step = Model(), step_that_fails_unless(on_host)
+    oom_guard(lambda both: step(both[0], both["x"]), host=host())({0: model, "x": jnp.ones((4, 2))})
+    assert_called_once(model)
+
+
+@pytest.mark.parametrize(("fits", "atol"), [(in_bfloat16, 0.02), (on_host, 0)])
+def test_an_optimiser_step_lands_in_the_callers_model_and_optimiser(fits, atol):
+    optax = pytest.importorskip("optax")
+
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: model(x).sum())(model))
+
+    def trained(step):
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.25, momentum=0.5), wrt=nnx.Param)
+        step(model, optimizer, jnp.ones((2, 2)))
+        return jax.tree.leaves((model, optimizer))
+
+    for got, want in zip(trained(oom_guard(only_if(fits, step), host=host())), trained(step), strict=True):
+        np.testing.assert_allclose(got, want, atol=atol, strict=True)
+        assert got.devices() == want.devices()
+
+
+def test_a_closure_variable_that_is_not_assigned_yet_does_no_harm():
+    guarded = oom_guard(lambda early: 1 if early else late)
+    assert guarded(True) == 1
+    late = 2
+    assert guarded(False) == 2
