@@ -1,0 +1,232 @@
+"""Downloads that resume, are checked against their hash, and are never seen half written."""
+
+import concurrent.futures
+import contextlib
+import hashlib
+import http.client
+import logging
+import os
+import re
+import shutil
+import threading
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from http import HTTPStatus
+from pathlib import Path
+
+import filelock
+from rich import progress
+from rich.console import Console
+
+from autoassign_jax.errors import InputError, require
+from autoassign_jax.files import cache_directory
+
+logger = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 8.0
+"""How long a server may stay silent."""
+_CHUNK_BYTES = 2**20
+# PyTorch's convention, "resnet50-5891d200.pth", except for what reads as a date.
+_HASH_IN_NAME = re.compile(r"-(?!20\d\d[01]\d[0-3]\d\.)([0-9a-f]{8,64})\.[\w.]+$")
+
+
+def cached_download(url: str) -> Path:
+    """The file at `url`, from the cache if it is there.
+
+    Its SHA-256, or the start of it, is taken from a `#sha256=...` fragment or from the file's name.
+    """
+    url, _, fragment = url.partition("#")
+    name = re.sub(r"[^\w.-]", "_", url.partition("?")[0].rpartition("/")[2]).strip(".") or "file"
+    if fragment:
+        match = re.fullmatch(r"sha256=([0-9a-fA-F]{8,64})", fragment)
+        require(match, f"{_shown(url)} must end in #sha256= and 8 to 64 hex digits, not in {fragment!r}.")
+    else:
+        match = _HASH_IN_NAME.search(name)
+    if not match:
+        logger.warning("%s cannot be checked. Add #sha256=HASH to the URL to check it.", _shown(url))
+    folder = cache_directory() / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:16]
+    return download(url, folder / name, sha256_prefix=match[1] if match else None)
+
+
+def download(
+    url: str, destination: Path, *, sha256_prefix: str | None = None, size: int | None = None
+) -> Path:
+    """Fetch `url` to `destination`, unless a file with that hash and size is there, and return it.
+
+    What has arrived is kept in `NAME.part`, and the next call goes on from there.
+    """
+    require(url.lower().startswith(("http://", "https://")), f"{url!r} is not an http or https URL.")
+    part = destination.with_name(f"{destination.name}.part")
+    try:
+        seen = _modified(destination)
+        if seen and not _fault(destination, sha256_prefix, size):
+            return destination
+        with locked(destination.with_name(f"{destination.name}.lock")):
+            if _modified(destination) != seen and not _fault(destination, sha256_prefix, size):
+                return destination  # another process fetched it meanwhile
+            _fetch(url, part, size)
+            _version_file(part).unlink(missing_ok=True)
+            if fault := _fault(part, sha256_prefix, size):
+                part.unlink()
+                raise InputError(f"{fault}. The download was discarded: check the URL, and try again.")
+            part.replace(destination)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise InputError(f"Cannot download {_shown(url)} to {destination}: {_cause(error)}") from error
+    return destination
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a lock between processes, saying so if that means waiting. A killed process lets go."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        logger.info("Waiting for another process that holds %s.", path)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def require_free_space(folder: Path, needed: int) -> None:
+    """Raise `InputError` unless `folder`, which must exist, has room for `needed` bytes."""
+    free = shutil.disk_usage(folder).free
+    require(
+        needed <= free,
+        f"{folder} has {free / 1e9:.2f} GB free, and {needed / 1e9:.2f} GB are needed. "
+        "Make room, or choose a folder on another disk.",
+    )
+
+
+def _fetch(url: str, part: Path, size: int | None) -> None:
+    """Complete `part`, connecting again for as long as each connection gets further."""
+    while (before := _length(part)) != size or not part.exists():
+        try:
+            return _transfer(url, part, size)
+        except (ConnectionError, TimeoutError, http.client.IncompleteRead):
+            if _length(part) <= before:
+                raise
+            logger.info("The connection broke. Resuming %s.", _shown(url))
+
+
+def _transfer(url: str, part: Path, size: int | None) -> None:
+    start = _length(part)
+    try:
+        response = _open(url, start)
+    except urllib.error.HTTPError as error:
+        error.close()
+        if not start or error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            raise
+        part.unlink()
+        return _transfer(url, part, size)
+
+    with response:
+        first, total = _extent(response)
+        require(size is None or total in (None, size), f"the server offers {total} bytes, not {size}.")
+        version = f"{total} {response.headers['ETag'] or response.headers['Last-Modified']}".encode()
+        changed = _version_file(part).exists() and _version_file(part).read_bytes() != version
+        if first and (changed or first != start):
+            require(start, "the server sends only a part of the file.")
+            part.unlink()
+            return _transfer(url, part, size)
+
+        # A server that ignores Range sends everything again: `first` is 0.
+        with part.open("ab" if first else "wb") as file, _progress_bar() as bar:
+            _version_file(part).write_bytes(version)
+            require_free_space(part.parent, (total or first) - first)
+            task = bar.add_task(part.stem, total=total, completed=first)
+            while chunk := response.read1(_CHUNK_BYTES):
+                file.write(chunk)
+                bar.advance(task, len(chunk))
+                require(size is None or file.tell() <= size, f"the server sends more than {size} bytes.")
+            file.flush()
+            os.fsync(file.fileno())
+    if _length(part) < (total or size or 0):
+        raise ConnectionError("the connection closed early")
+
+
+def _open(url: str, start: int) -> http.client.HTTPResponse:
+    """Connect in a thread: a socket's timeout covers neither the name lookup nor a list of addresses."""
+    headers = {"User-Agent": "autoassign-jax"} | ({"Range": f"bytes={start}-"} if start else {})
+    request = urllib.request.Request(url, headers=headers)
+    answer: concurrent.futures.Future[http.client.HTTPResponse] = concurrent.futures.Future()
+
+    def connect() -> None:
+        try:
+            answer.set_result(urllib.request.build_opener().open(request, timeout=TIMEOUT_SECONDS))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=connect, daemon=True).start()
+    return answer.result(TIMEOUT_SECONDS)
+
+
+def _extent(response: http.client.HTTPResponse) -> tuple[int, int | None]:
+    """Where in the file the body starts, and the whole file's size if the server says."""
+    if response.status != HTTPStatus.PARTIAL_CONTENT:
+        return 0, response.length
+    if match := re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", response.headers.get("Content-Range", "")):
+        return int(match[1]), None if match[2] == "*" else int(match[2])
+    raise InputError("the server sends a part of the file without saying which.")
+
+
+def _fault(path: Path, sha256_prefix: str | None, size: int | None) -> str | None:
+    if size is not None and _length(path) != size:
+        return f"it has {_length(path)} bytes, not {size}"
+    if sha256_prefix:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if not digest.startswith(sha256_prefix.lower()):
+            return f"its SHA-256 is {digest}, which does not start with {sha256_prefix}"
+    return None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, urllib.error.HTTPError):
+        return f"the server answers HTTP {error.code}. Check the URL, or try again later."
+    if isinstance(error, ValueError | http.client.InvalidURL):
+        return "the URL is malformed."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.strerror}: {error.filename}."
+    reason = getattr(error, "reason", error)
+    if isinstance(reason, TimeoutError):
+        reason = f"no answer within {TIMEOUT_SECONDS:g} seconds"
+    elif isinstance(reason, http.client.HTTPException):  # its text is the server's
+        reason = "the server's answer is broken"
+    return f"{reason}. Check the connection and run it again: what has arrived is kept."
+
+
+def _shown(url: str) -> str:
+    """The URL without its password and query, which may be secret."""
+    return re.sub(r"//[^/]*@", "//", url.partition("?")[0])
+
+
+def _version_file(part: Path) -> Path:
+    """Says which version of the server's file `part` is the start of."""
+    return part.with_name(f"{part.name}.version")
+
+
+def _length(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _modified(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+
+
+def _progress_bar() -> progress.Progress:
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+    )
