@@ -1,0 +1,106 @@
+"""A TFDS directory of COCO, in ArrayRecord or TFRecord files, as data sets."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float, UInt8
+
+from autoassign_jax.data.dataset import Dataset, Problem, Sample
+from autoassign_jax.data.images import decode_image
+from autoassign_jax.data.tfds.index import Index, load_index
+from autoassign_jax.data.tfds.layout import Shard, find_version_folder, read_categories, read_splits
+from autoassign_jax.data.tfds.shards import read_record
+from autoassign_jax.errors import InputError, require
+
+_COCO_DECIMALS = 2
+
+
+def is_tfds_directory(path: Path) -> bool:
+    """Whether `path` is a TFDS root with COCO 2017, its coco or coco/2017 folder, or a version folder."""
+    return find_version_folder(path) is not None
+
+
+def read_tfds(path: Path) -> Mapping[str, Dataset]:
+    """The labelled splits by name, each in the order of its image ids. A split is read on first use."""
+    folder = find_version_folder(path)
+    if folder is None:
+        raise InputError(f"{path} holds no COCO in TFDS's format. `autoassign prepare-coco` builds it.")
+    return _Splits(read_splits(folder), read_categories(folder))
+
+
+class _Splits(Mapping[str, Dataset]):
+    def __init__(self, shards: Mapping[str, Sequence[Shard]], categories: Mapping[int, str]) -> None:
+        self._shards = shards
+        self._categories = categories
+        self._read: dict[str, Dataset] = {}
+
+    def __getitem__(self, split: str) -> Dataset:
+        if split not in self._read:
+            self._read[split] = _read_split(self._shards[split], self._categories)
+        return self._read[split]
+
+    def __contains__(self, split: object) -> bool:  # Mapping's own would read the split
+        return split in self._shards
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shards)
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+
+def _read_split(shards: Sequence[Shard], categories: Mapping[int, str]) -> Dataset:
+    index = load_index(shards)
+    boxes = _pixel_boxes(index)
+    labels, crowd, areas = (index.objects[field].copy() for field in ("label", "crowd", "area"))
+    require(
+        ((labels >= 0) & (labels < len(categories))).all(),
+        f"{shards[0].path.parent} has labels outside its {len(categories)} classes. Prepare it again.",
+    )
+    samples, problems, first = [], [], 0
+    for name, row in zip(index.names.tolist(), index.images.tolist(), strict=True):
+        image_id, height, width, count, shard, position, start, stop = row
+        own, first = slice(first, first + count), first + count
+        path = shards[shard].path
+        if not height:
+            message = "The image is damaged or in an unknown format. Prepare the data set again."
+            problems.append(
+                Problem(
+                    severity="error", kind="unreadable_image", file=str(path), entry=name, message=message
+                )
+            )
+            continue
+        samples.append(
+            Sample(
+                name=name,
+                image_id=image_id,
+                height=height,
+                width=width,
+                boxes=boxes[own],
+                labels=labels[own],
+                crowd=crowd[own],
+                areas=areas[own],
+                read_image=functools.partial(_read_image, path, position, start, stop, name),
+            )
+        )
+    return Dataset(
+        samples=sorted(samples, key=lambda sample: sample.image_id),
+        class_names=tuple(categories.values()),
+        category_ids=tuple(categories),
+        problems=tuple(problems),
+    )
+
+
+def _pixel_boxes(index: Index) -> Float[np.ndarray, "boxes 4"]:
+    sizes = np.stack([index.images["width"], index.images["height"]] * 2, axis=1)
+    boxes = index.objects["box"][:, [1, 0, 3, 2]] * sizes.repeat(index.images["boxes"], axis=0)
+    # Undo the rounding to float32 where it can be told, so that ties at an IoU threshold fall as in the JSON.
+    annotated = boxes.round(_COCO_DECIMALS)
+    return np.where(abs(boxes - annotated) <= abs(boxes) * np.finfo(np.float32).eps, annotated, boxes)
+
+
+def _read_image(path: Path, position: int, start: int, stop: int, name: str) -> UInt8[np.ndarray, "h w 3"]:
+    # COCO's boxes refer to the pixels as stored, whatever the EXIF orientation says.
+    return decode_image(read_record(path, position)[start:stop], name=f"{name} in {path}", upright=False)

@@ -1,0 +1,151 @@
+"""COCO written as TFDS's coco/2017, in ArrayRecord files.
+
+TFDS's own builder needs TensorFlow, and shuffles through a second copy of the data on disk. Here the
+order is drawn first, so each image goes straight to its shard, and a finished shard is never redone.
+"""
+
+import io
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import PIL.Image
+from rich.console import Console
+from rich.progress import track
+
+from autoassign_jax.data.images import decode_image, read_header
+from autoassign_jax.data.tfds.layout import CONFIG, NAME, VERSION, Metadata, Shard, shard_path
+from autoassign_jax.data.tfds.libraries import import_example_class, import_tfds
+from autoassign_jax.data.tfds.shards import write_array_record
+from autoassign_jax.data.tfds.source import READ_DIRECTLY, Folder, Image, Source, Split
+from autoassign_jax.download import require_free_space
+from autoassign_jax.errors import require
+from autoassign_jax.files import atomic_path
+
+SHARD_BYTES = 128 * 2**20
+_RECORD_OVERHEAD_BYTES = 1024
+_FILE_FORMAT = "array_record"
+
+
+def write_version(source: Source, folder: Path) -> None:
+    """Write the version folder, which appears only when it is whole. The caller holds the lock."""
+    staging = folder.with_name(f".incomplete-{source.fingerprint}")
+    for other in set(folder.parent.glob(".incomplete-*")) - {staging}:
+        shutil.rmtree(other)
+    staging.mkdir(exist_ok=True)
+    for half_written in staging.glob(".*"):
+        half_written.unlink()
+
+    needed = sum(
+        sum(split.sizes) + _RECORD_OVERHEAD_BYTES * len(split.sizes) for split in source.splits.values()
+    )
+    require_free_space(staging, needed - sum(path.stat().st_size for path in staging.iterdir()))
+    labels = {category: label for label, category in enumerate(source.categories)}
+    shards = {name: _write_split(name, split, labels, staging) for name, split in source.splits.items()}
+    _write_info(source, shards, staging)
+    staging.replace(folder)
+
+
+def _write_split(name: str, split: Split, labels: Mapping[int, int], folder: Path) -> list[Shard]:
+    count = min(math.ceil(sum(split.sizes) / SHARD_BYTES) or 1, len(split.images))
+    # Shuffled, as TFDS's users expect. RandomState's stream is frozen, so a later run resumes the same plan.
+    parts = np.array_split(np.random.RandomState(0).permutation(len(split.images)), count)
+    shards = []
+    for number, part in enumerate(track(parts, f"Writing {name}", console=Console(stderr=True))):
+        path = shard_path(folder, NAME, name, _FILE_FORMAT, number, count)
+        if not path.exists():
+            with atomic_path(path) as temporary:
+                write_array_record(temporary, (_record(split.images[i], split, labels) for i in part))
+        shards.append(Shard(path, len(part)))
+    return shards
+
+
+def _record(image: Image, split: Split, labels: Mapping[int, int]) -> bytes:
+    data, (height, width) = _annotated_pixels(image, split.folder)
+    objects = split.annotations[image.id]
+    boxes = [annotation.bbox for annotation in objects]
+    corners = [(y / height, x / width, (y + h) / height, (x + w) / width) for x, y, w, h in boxes]
+    areas = [a.bbox[2] * a.bbox[3] if a.area is None else a.area for a in objects]
+    features = {
+        "image": ("bytes_list", [data]),
+        "image/filename": ("bytes_list", [image.file_name.encode()]),
+        "image/id": ("int64_list", [image.id]),
+        "objects/area": ("int64_list", [int(area) for area in areas]),
+        "objects/bbox": ("float_list", [value for box in corners for value in box]),
+        "objects/id": ("int64_list", [-1 if a.id is None else a.id for a in objects]),
+        "objects/is_crowd": ("int64_list", [int(bool(a.iscrowd)) for a in objects]),
+        "objects/label": ("int64_list", [labels[a.category_id] for a in objects]),
+    }
+    fields = {key: {kind: {"value": values}} for key, (kind, values) in features.items()}
+    return import_example_class()(features={"feature": fields}).SerializeToString(deterministic=True)
+
+
+def _annotated_pixels(image: Image, folder: Folder) -> tuple[bytes, tuple[int, int]]:
+    """A file whose stored pixels are those that the boxes refer to, and its height and width."""
+    data = folder.read(image.file_name)
+    name = f"{image.file_name!r} in {folder.path}"
+    header = read_header(data, name=name)
+    size = (image.height, image.width) if image.height and image.width else header.size
+    if size == header.stored_size:
+        return data, size
+    require(
+        size == header.size,
+        f"The image {name} is {header.size[1]}x{header.size[0]}, but its annotations say "
+        f"{size[1]}x{size[0]}. {READ_DIRECTLY}",
+    )
+    upright = io.BytesIO()  # annotated after the EXIF turn, which no reader of TFDS makes
+    PIL.Image.fromarray(decode_image(data, name=name)).save(upright, "PNG")
+    return upright.getvalue(), size
+
+
+def _write_info(source: Source, shards: Mapping[str, Sequence[Shard]], folder: Path) -> None:
+    tfds = import_tfds()
+    metadata = Metadata(list(source.categories.items()), source.fingerprint)
+    info = tfds.core.DatasetInfo(
+        builder=tfds.core.DatasetIdentity(
+            name=NAME,
+            config_name=CONFIG,
+            version=tfds.core.Version(VERSION),
+            data_dir=str(folder),
+            module_name="tensorflow_datasets.object_detection.coco",
+        ),
+        description="Images and boxes in the layout of COCO 2017, written by autoassign prepare-coco.",
+        features=_features(tfds.features, list(source.categories.values())),
+        metadata=tfds.core.MetadataDict(msgspec.to_builtins(metadata)),
+    )
+    info.set_file_format(_FILE_FORMAT)
+    splits = [
+        tfds.core.SplitInfo(
+            name=name,
+            shard_lengths=[shard.length for shard in own],
+            num_bytes=sum(shard.path.stat().st_size for shard in own),
+        )
+        for name, own in shards.items()
+    ]
+    info.set_splits(tfds.core.SplitDict(splits))
+    info.write_to_directory(folder)
+
+
+def _features(features: Any, class_names: Sequence[str]) -> Any:
+    # TFDS keeps the names a line each, and fails on its own file if they don't survive that.
+    lines = [" ".join(name.split()) for name in class_names]
+    named = all(lines) and len(set(lines)) == len(lines)
+    objects = {
+        "id": np.int64,
+        "area": np.int64,
+        "bbox": features.BBoxFeature(),
+        "label": features.ClassLabel(names=lines) if named else features.ClassLabel(num_classes=len(lines)),
+        "is_crowd": np.bool_,
+    }
+    return features.FeaturesDict(
+        {
+            "image": features.Image(encoding_format="jpeg"),
+            "image/filename": features.Text(),
+            "image/id": np.int64,
+            "objects": features.Sequence(objects),
+        }
+    )
