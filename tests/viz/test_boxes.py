@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from autoassign_jax.data.images import read_image
+from autoassign_jax.errors import InputError
+from autoassign_jax.viz.boxes import class_colour, draw_boxes, save_picture
+from autoassign_jax.viz.contact_sheet import contact_sheet
+from autoassign_jax.viz.lettering import label_picture
+
+
+def lettered(text):
+    return np.array(label_picture(text, 14, (255, 255, 255), max_width=500))
+
+
+def test_a_box_is_drawn_where_it_is_on_a_copy():
+    image = np.zeros((200, 300, 3), np.uint8)
+    drawn = draw_boxes(image, [[50, 60, 250, 180]], [1], ["cat", "dog"], scores=[0.9])
+    assert not image.any() and not drawn[70:170, 60:240].any() and not drawn[181:].any()
+    assert {tuple(drawn[y, x]) for y, x in [(120, 50), (120, 250), (180, 150), (60, 200)]} == {
+        class_colour(1)
+    }
+    assert drawn[45:60, 50:100].any(), "the label sits above the box"
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5, 900), (1500, 2000)])
+@pytest.mark.parametrize("boxes", [[], [[-50, -50, 1e9, 1e9], [3, 3, 3, 3], [9, 9, 2, np.nan]]])
+def test_any_image_and_any_boxes_can_be_drawn(shape, boxes):
+    drawn = draw_boxes(np.zeros((*shape, 3), np.uint8), boxes, [0] * len(boxes), ["long " * 500])
+    assert drawn.shape == (*shape, 3) and drawn.any() == bool(boxes)
+
+
+@pytest.mark.parametrize("text", ["<script>", "$x$", "=1+1"])
+def test_markup_is_written_out_character_by_character(text):
+    margins = lettered("").shape[1]
+    assert abs(lettered(text).shape[1] - margins - sum(lettered(c).shape[1] - margins for c in text)) <= len(
+        text
+    )
+
+
+def test_characters_stay_distinct_whichever_fonts_are_installed():
+    assert lettered("猫").tobytes() != lettered("狗").tobytes()
+    np.testing.assert_array_equal(lettered("a\nb"), lettered("a[U+000A]b"))
+
+
+def test_a_contact_sheet_shows_every_picture(tmp_path):
+    colours = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
+    pictures = [np.full((30 * n, 40, 3), colour, np.uint8) for n, colour in enumerate(colours, 1)]
+    save_picture(tmp_path / "new" / "sheet.png", contact_sheet(pictures, ["a", "b", "c"]))
+    sheet = read_image(tmp_path / "new" / "sheet.png")
+    assert all((sheet == np.array([[colour]])).all(axis=2).sum() > 10_000 for colour in colours)
+    with pytest.raises(InputError, match=r"sheet\.txt"):
+        save_picture(tmp_path / "sheet.txt", sheet)
