@@ -23,6 +23,7 @@ from autoassign_jax.data.formats.samples import (
     make_classes,
     make_sample,
     stated_size,
+    warn_of_borrowed_images,
 )
 from autoassign_jax.data.formats.splits import UNNAMED, Splits, split_of_folder, split_of_name
 from autoassign_jax.data.formats.text import flag, number, sniff
@@ -101,6 +102,8 @@ def read(path: Path, root: Path, split: str | None, images: Path | None) -> Data
                 problems=problems,
             )
         )
+    if not images:
+        warn_of_borrowed_images(samples, split, path, problems)
     return Dataset(
         samples=samples, class_names=classes.names, category_ids=classes.ids, problems=(*problems,)
     )

@@ -1,5 +1,6 @@
 """Parsing a COCO file into the few fields that detection needs, without building its masks."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -53,14 +54,13 @@ class Document(msgspec.Struct):
 def parse(path: Path, problems: Problems) -> Document:
     """The content of a COCO file. Comments, trailing commas and Python's NaN are accepted."""
     data = read_bytes(path, MAX_JSON_BYTES)
-    if b"\0" in data[:2] or not data[:1].isascii() or data.endswith(b"\x1a"):
-        data = decode(data, path, problems).encode()
-    mended = False
+    # Nearly every file is clean UTF-8, and a large one should not be copied to find that out.
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return msgspec.json.decode(data, type=Document)
+    data, mended = decode(data, path, problems).encode(), False
     while True:
         try:
             return msgspec.json.decode(data, type=Document)
-        except UnicodeDecodeError:
-            data = decode(data, path, problems).encode()
         except RecursionError:
             raise InputError(f"{path} is nested too deeply to be a COCO file.") from None
         except msgspec.ValidationError as error:

@@ -1,6 +1,7 @@
 """The steps that every reader takes from its parsed entries to samples."""
 
 import dataclasses
+import os
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from autoassign_jax.data.dataset import Origin, Sample
+from autoassign_jax.data.formats.splits import STANDARD, split_of_folders
 from autoassign_jax.data.formats.text import number
 from autoassign_jax.data.image_file import ImageFile, cause_of
 from autoassign_jax.data.images import image_size
@@ -105,6 +107,18 @@ def make_sample(
         read_image=image,
         origin=origin,
     )
+
+
+def warn_of_borrowed_images(
+    samples: Sequence[Sample], split: str | None, file: Path, problems: Problems
+) -> None:
+    """Name each folder of another split in which a search by bare file name found images."""
+    paths = (s.read_image.path for s in samples if isinstance(s.read_image, ImageFile) and "/" not in s.name)
+    for folder in dict.fromkeys(path.rpartition(os.sep)[0] for path in paths):
+        kind = split_of_folders([Path(folder).name])
+        if kind != split and kind in STANDARD and split in STANDARD:
+            message = f"They were found in {folder}. If those are only namesakes, use --images."
+            problems.warn("images in another split's folder", file, "", message)
 
 
 def box_areas(boxes: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, " boxes"]:

@@ -52,18 +52,28 @@ def decode(data: bytes, path: Path, problems: Problems) -> str:
     encodings = [encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)][:1]
     if not encodings and b"\0" in data[:2]:
         encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    if not encodings:
-        # UTF-8 first: editors save as UTF-8 and leave the declaration, and little else is valid UTF-8.
-        declared = _XML_ENCODING.match(data)
-        encodings = ["utf-8", *([declared[1].decode()] if declared else []), ""]
-    for encoding in encodings:
-        with contextlib.suppress(ValueError, LookupError):
+    for encoding in encodings or [*_declared_encoding(data), "utf-8", ""]:
+        with contextlib.suppress(UnicodeError):
             text = data.decode(encoding or "cp1252")
             if not encoding:
                 message = "It is not UTF-8, and was read as Windows-1252. If names look wrong, save as UTF-8."
                 problems.warn("guessed encoding", path, "", message)
             return text.lstrip("\ufeff").rstrip("\x1a")  # Ctrl-Z ends files that DOS tools joined
     raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def _declared_encoding(data: bytes) -> list[str]:
+    """The encoding that an XML file declares, unless an editor has saved the file as UTF-8 since."""
+    if data.isascii() or not (declared := _XML_ENCODING.match(data)):
+        return []
+    try:
+        text = data.decode(encoding := declared[1].decode())
+    except (ValueError, LookupError):
+        return []
+    with contextlib.suppress(UnicodeError):
+        if len(data.decode()) < len(text):  # read in another encoding, UTF-8's characters fall apart
+            return []
+    return [encoding] if text.lstrip().startswith("<?xml") else []
 
 
 def read_text(path: Path, limit: int, problems: Problems) -> str:

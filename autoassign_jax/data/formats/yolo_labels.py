@@ -6,17 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from autoassign_jax.data.dataset import Dataset, Origin, Sample
-from autoassign_jax.data.formats.folders import (
-    base_name,
-    fold,
-    is_file,
-    is_image,
-    walk,
-)
+from autoassign_jax.data.formats.folders import base_name, fold, is_file, is_image, walk
 from autoassign_jax.data.formats.samples import Classes, image_file, make_sample
-from autoassign_jax.data.formats.splits import (
-    split_of_folders,
-)
+from autoassign_jax.data.formats.splits import split_of_folders
 from autoassign_jax.data.formats.text import number, read_lines
 from autoassign_jax.data.images import IMAGE_SUFFIXES
 from autoassign_jax.data.limits import MAX_BOXES_PER_IMAGE, MAX_LABEL_BYTES
@@ -31,9 +23,15 @@ Listed = tuple[str, list[str]]
 
 
 def read_labelled_images(
-    listed: Sequence[Listed], root: Path, classes: Classes, problems: Problems, *, has_keypoints: bool
+    listed: Sequence[Listed],
+    root: Path,
+    classes: Classes,
+    problems: Problems,
+    *,
+    spare_folders: Sequence[Path],
+    has_keypoints: bool = False,
 ) -> Dataset:
-    """A sample per listed image, with the boxes of its label file."""
+    """A sample per listed image. Its label file is sought in the usual places, then in `spare_folders`."""
     label_files: dict[Path, dict[str, Path]] = {}
     samples: list[Sample] = []
     for name, found in listed:
@@ -41,7 +39,7 @@ def read_labelled_images(
         path, file = Path(image.path), None
         if len(found) == 1:
             if path.parent not in label_files:
-                label_files[path.parent] = _label_files(path.parent, root)
+                label_files[path.parent] = _label_files(path.parent, root, spare_folders)
             file = label_files[path.parent].get(fold(path.stem))
             if file is None:
                 message = "It counts as background. If it shows objects, add its .txt file."
@@ -59,17 +57,18 @@ def read_labelled_images(
                 problems=problems,
             )
         )
+    orphans = {file for files in label_files.values() for file in files.values()}
     for folder, files in label_files.items():
-        stems = {fold(Path(path).stem) for path in walk(folder, depth=0) if is_image(path)}
-        for stem in sorted(files.keys() - stems):
-            message = "Its image is missing or in an unsupported format, so its boxes are left out."
-            problems.warn("label file without an image", files[stem], "", message)
+        orphans -= {files.get(fold(Path(path).stem)) for path in walk(folder, depth=0) if is_image(path)}
+    for file in sorted(orphans):
+        message = "Its image is missing or in an unsupported format, so its boxes are left out."
+        problems.warn("label file without an image", file, "", message)
     return Dataset(
         samples=samples, class_names=classes.names, category_ids=classes.ids, problems=(*problems,)
     )
 
 
-def _label_files(folder: Path, root: Path) -> dict[str, Path]:
+def _label_files(folder: Path, root: Path, spare_folders: Sequence[Path]) -> dict[str, Path]:
     """The label files for a folder of images, by stem: where `labels` stands for `images`, or beside them."""
     parts = folder.parts
     candidates = [
@@ -85,7 +84,7 @@ def _label_files(folder: Path, root: Path) -> dict[str, Path]:
         root.joinpath("labels", *split),
         root.joinpath(*split, "labels"),
     ]
-    for candidate in dict.fromkeys([*candidates, root]):
+    for candidate in dict.fromkeys([*candidates, *spare_folders, root]):
         paths = [Path(path) for path in walk(candidate, depth=0) if path.lower().endswith(".txt")]
         if files := {fold(path.stem): path for path in paths if _may_hold_labels(path, folder)}:
             return files
