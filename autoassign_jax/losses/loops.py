@@ -1,0 +1,79 @@
+"""Loops over the real boxes of one image, a chunk at a time.
+
+They stop after the last real box, so time does not depend on the padding, nor memory on the boxes.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from autoassign_jax.structures import Targets
+
+T = TypeVar("T")
+Term = Callable[[Any, Any, Float[Array, "4"]], Float[Array, ""]]
+
+
+def in_chunks(targets: Targets, size: int) -> Targets:
+    """One image's boxes as (chunks, size, ...): the real ones first and in order, then zeros."""
+    valid = jnp.asarray(targets.valid, bool)
+    chunks = max(1, -(-len(valid) // size))
+    slots = jnp.where(valid, jnp.cumsum(valid, dtype=jnp.int32) - 1, chunks * size)
+
+    def gather(values: Any, dtype: Any) -> Array:
+        values = jax.lax.stop_gradient(jnp.asarray(values).astype(dtype))
+        packed = jnp.zeros((chunks * size, *values.shape[1:]), dtype).at[slots].set(values, mode="drop")
+        return packed.reshape(chunks, size, *values.shape[1:])
+
+    return Targets(gather(targets.boxes, jnp.float32), gather(targets.labels, jnp.int32), gather(valid, bool))
+
+
+def fold_chunks(update: Callable[[T, Targets], T], initial: T, chunks: Targets) -> T:
+    """Call `update` with each chunk that holds a real box. It has no reverse-mode gradient."""
+
+    def body(index: Array, carry: T) -> T:
+        return update(carry, jax.tree.map(lambda x: x[index], chunks))
+
+    return jax.lax.fori_loop(0, chunks.valid[:, 0].sum(), body, initial)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def sum_over_boxes(term: Term, per_class: PyTree, shared: PyTree, chunks: Targets) -> Float[Array, ""]:
+    """The sum of `term(per_class[label], shared, box)` over the real boxes, with its gradient."""
+
+    def add(total: Array, chunk: Targets) -> Array:
+        return total + _chunk_sum(term, _rows(per_class, chunk), shared, chunk)
+
+    return fold_chunks(add, jnp.float32(0), chunks)
+
+
+@sum_over_boxes.defjvp
+def _sum_over_boxes_jvp(term: Term, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """A loop of unknown length cannot be run backwards, so the gradient is added up on the way."""
+    per_class, shared, chunks = primals
+
+    def add(carry: Any, chunk: Targets) -> Any:
+        total, class_grads, shared_grads = carry
+        value, (by_row, by_shared) = jax.value_and_grad(_chunk_sum, (1, 2))(
+            term, _rows(per_class, chunk), shared, chunk
+        )
+        class_grads = jax.tree.map(lambda grad, rows: grad.at[chunk.labels].add(rows), class_grads, by_row)
+        return total + value, class_grads, jax.tree.map(jnp.add, shared_grads, by_shared)
+
+    zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), per_class, shared))
+    total, *grads = fold_chunks(add, zeros, chunks)
+    pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(tangents[:2]), strict=True)
+    return total, sum(((grad * tangent).sum() for grad, tangent in pairs), jnp.float32(0))
+
+
+def _rows(per_class: PyTree, chunk: Targets) -> PyTree:
+    return jax.tree.map(lambda x: x[chunk.labels], per_class)
+
+
+def _chunk_sum(term: Term, rows: PyTree, shared: PyTree, chunk: Targets) -> Float[Array, ""]:
+    # Empty slots repeat the first box: a user's term need not be finite for a box of no size.
+    boxes = jnp.where(chunk.valid[:, None], chunk.boxes, chunk.boxes[:1])
+    return jnp.where(chunk.valid, jax.vmap(term, (0, None, 0))(rows, shared, boxes), 0).sum()

@@ -1,0 +1,39 @@
+"""Inputs for the loss: mmdetection's recorded cases, and random ones."""
+
+import numpy as np
+
+from autoassign_jax import CenterPrior, HeadOutputs, Targets
+from autoassign_jax.structures import STRIDES
+
+
+def recorded(case, prefix=""):
+    """The head outputs and the prior of a golden file, or with prefix "grad_" their gradients."""
+    maps = {name: tuple(case[f"{prefix}{name}_{level}"] for level in range(5)) for name in HeadOutputs._fields}
+    return HeadOutputs(**maps), CenterPrior(mean=case[f"{prefix}prior_mean"], sigma=case[f"{prefix}prior_sigma"])
+
+
+def recorded_targets(case):
+    return Targets(boxes=case["gt_boxes"], labels=case["gt_labels"], valid=case["gt_valid"])
+
+
+def random_case(seed, *, batch=4, boxes=6, classes=3, size=(64, 96)):
+    rng = np.random.default_rng(seed)
+
+    def maps(channels, draw):
+        shapes = [(batch, -(-size[0] // stride), -(-size[1] // stride), channels) for stride in STRIDES]
+        return tuple(draw(shape, stride).astype(np.float32) for shape, stride in zip(shapes, STRIDES, strict=True))
+
+    outputs = HeadOutputs(
+        cls_logits=maps(classes, lambda shape, _: rng.normal(-1, 2, shape)),
+        box_distances=maps(4, lambda shape, stride: rng.uniform(0.2, 3, shape) * stride),
+        objectness_logits=maps(1, lambda shape, _: rng.normal(0, 2, shape)),
+    )
+    prior = CenterPrior(*np.float32([rng.normal(0, 0.3, (classes, 2)), rng.uniform(0.7, 1.5, (classes, 2))]))
+    corner = rng.uniform(0, 0.5, (batch, boxes, 2)) * size[::-1]
+    extent = rng.uniform(0.2, 0.5, (batch, boxes, 2)) * size[::-1]
+    targets = Targets(
+        boxes=np.concatenate([corner, corner + extent], -1).astype(np.float32),
+        labels=rng.integers(0, classes, (batch, boxes)).astype(np.int32),
+        valid=rng.random((batch, boxes)) < 0.7,
+    )
+    return outputs, prior, targets

@@ -1,0 +1,47 @@
+"""The loss against mmdetection's values and gradients."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from autoassign_jax import LossConfig, autoassign_loss
+from tests.losses.cases import recorded, recorded_targets
+
+SUBSET = sorted((Path(__file__).parents[1] / "golden").glob("loss_*.npz"))
+
+
+@jax.jit(static_argnums=2)
+def losses_and_gradients(inputs, targets, config):
+    def total(inputs):
+        losses = autoassign_loss(*inputs, targets, config)
+        return losses.total, losses
+
+    return jax.grad(total, has_aux=True)(inputs)
+
+
+def check(path):
+    case = np.load(path)
+    config = LossConfig(force_topk=bool(case["force_topk"]))
+    grads, losses = losses_and_gradients(recorded(case), recorded_targets(case), config)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves((losses, grads))), path.name
+    if case["values_trusted"]:
+        expected = [case[f"loss_{name}"] for name in losses._fields]
+        np.testing.assert_allclose(losses, expected, rtol=1e-5, atol=1e-8, err_msg=path.name)
+    if case["grads_trusted"]:
+        for got, want in zip(jax.tree.leaves(grads), jax.tree.leaves(recorded(case, "grad_")), strict=True):
+            np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * abs(want).max() + 1e-9, err_msg=path.name)
+
+
+@pytest.mark.parametrize("path", SUBSET, ids=lambda path: path.stem)
+def test_values_and_gradients_match_mmdetection(path):
+    check(path)
+
+
+@pytest.mark.slow
+def test_every_recorded_case_matches_mmdetection(shared):
+    paths = sorted(shared("golden").glob("loss_*.npz"))
+    assert paths
+    for path in paths:
+        check(path)
