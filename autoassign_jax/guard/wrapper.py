@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
+import jax
 from jax.extend import core
 
 from autoassign_jax.guard.call import Call, tracing_for_shapes
@@ -19,9 +20,10 @@ from autoassign_jax.guard.trees import wait
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+S = TypeVar("S")
 R_co = TypeVar("R_co", covariant=True)
 
-with core.take_current_trace():  # in case this module is first imported under a transformation
+with jax.core.eval_context():  # in case this module is first imported under a transformation
     _NOT_TRACING = core.get_opaque_trace_state()
 
 
@@ -38,9 +40,7 @@ class Guarded(Protocol[P, R_co]):
     @overload
     def __get__(self, instance: None, owner: type, /) -> Self: ...
     @overload
-    def __get__(
-        self: "Guarded[Concatenate[Any, Q], R]", instance: Any, owner: type, /
-    ) -> "Guarded[Q, R]": ...
+    def __get__(self: Callable[Concatenate[S, Q], R], instance: S, owner: type, /) -> "Guarded[Q, R]": ...
 
 
 @overload

@@ -85,7 +85,7 @@ def test_a_module_that_is_closed_over_or_held_by_self_is_restored_too():
 class Limited(Model):
     def __call__(self, x):
         y = super().__call__(x)
-        self.sow(nnx.Intermediate, "seen", y)
+        self.seen = nnx.Intermediate((y,))
         return only_if(in_bfloat16, lambda weight: (y, self))(self.weight[...])
 
     guarded = oom_guard(__call__)

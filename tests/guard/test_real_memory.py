@@ -32,6 +32,9 @@ def test_a_real_gpu_is_exhausted_and_the_call_still_succeeds(rung, options):
     last = jax.jit(lambda table: table[:, -1] * 2)
     x = jax.device_put(np.arange(2**12, dtype="float32") % 128, gpu)  # so 2 GiB, and 1 GiB in bfloat16
 
+    for part in (x, x[: len(x) // 2], x.astype(jnp.bfloat16)):  # autotuning needs memory of its own
+        last(spread(part)).block_until_ready()
+
     # Leave 1.5 GiB, so that what overflows the GPU still fits any host.
     stats = gpu.memory_stats()
     ballast = jnp.zeros(((stats["bytes_limit"] - stats["bytes_in_use"]) // 2**20 - 1536, 2**18), device=gpu)
