@@ -59,16 +59,17 @@ def _read_split(shards: Sequence[Shard], categories: Mapping[int, str]) -> Datas
         ((labels >= 0) & (labels < len(categories))).all(),
         f"{shards[0].path.parent} has labels outside its {len(categories)} classes. Prepare it again.",
     )
+    labels = labels.astype(np.int32)
     samples, problems, first = [], [], 0
     for name, row in zip(index.names.tolist(), index.images.tolist(), strict=True):
         image_id, height, width, count, shard, position, start, stop = row
         own, first = slice(first, first + count), first + count
         path = shards[shard].path
         if not height:
-            message = "The image is damaged or in an unknown format. Prepare the data set again."
+            message = "It is damaged or in an unknown format, and is left out. Prepare the data set again."
             problems.append(
                 Problem(
-                    severity="error", kind="unreadable_image", file=str(path), entry=name, message=message
+                    severity="warning", kind="unreadable image", file=str(path), entry=name, message=message
                 )
             )
             continue

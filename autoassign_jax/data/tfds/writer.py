@@ -69,7 +69,7 @@ def _record(image: Image, split: Split, labels: Mapping[int, int]) -> bytes:
     objects = split.annotations[image.id]
     boxes = [annotation.bbox for annotation in objects]
     corners = [(y / height, x / width, (y + h) / height, (x + w) / width) for x, y, w, h in boxes]
-    areas = [a.bbox[2] * a.bbox[3] if a.area is None else a.area for a in objects]
+    areas = [a.area or a.bbox[2] * a.bbox[3] for a in objects]
     features = {
         "image": ("bytes_list", [data]),
         "image/filename": ("bytes_list", [image.file_name.encode()]),

@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import shutil
@@ -72,7 +73,8 @@ def test_tfds_itself_opens_the_result_without_tensorflow_or_the_cloud(coco, root
 def test_more_data_than_tfds_shuffles_in_memory_needs_no_tensorflow(coco, root, monkeypatch):
     # Past this size, which only the full COCO reaches, TFDS's own writer spills to disk through TensorFlow.
     import_tfds()
-    monkeypatch.setattr(sys.modules["tensorflow_datasets.core.shuffle"], "MAX_MEM_BUFFER_SIZE", 1)
+    shuffle = importlib.import_module("tensorflow_datasets.core.shuffle")
+    monkeypatch.setattr(shuffle, "MAX_MEM_BUFFER_SIZE", 1)
     monkeypatch.setattr(writer, "SHARD_BYTES", 1)
     folder = prepare_coco(root, coco)
     assert len(list(folder.glob("coco-train.*"))) == 9

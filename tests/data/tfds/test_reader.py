@@ -184,7 +184,7 @@ def test_an_unreadable_image_is_a_problem_and_leaves_the_others_right(coco, tmp_
     bad = next(sample for sample in intact if len(sample.boxes) == 2)
     (coco / "train2017" / bad.name).write_bytes(b"not an image")
     dataset = read_tfds(write_stock_tfrecords(coco, tmp_path / "tfds"))["train"]
-    assert [(problem.severity, problem.entry) for problem in dataset.problems] == [("error", bad.name)]
+    assert [(problem.severity, problem.entry) for problem in dataset.problems] == [("warning", bad.name)]
     np.testing.assert_equal([s.boxes for s in dataset], [s.boxes for s in intact if s is not bad])
 
 
