@@ -10,6 +10,7 @@ from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.errors import require
 from autoassign_jax.models.fpn import FPN
 from autoassign_jax.models.head import Head
+from autoassign_jax.models.initializers import constant
 from autoassign_jax.models.layers import Map
 from autoassign_jax.models.resnet import ResNet
 from autoassign_jax.structures import STRIDES, CenterPrior, HeadOutputs
@@ -28,8 +29,8 @@ class AutoAssign(nnx.Module):
         self.neck = FPN(_stage_channels(self.backbone), config, rngs=rngs)
         self.head = Head(config, rngs=rngs)
         if rows := {"per_class": config.num_classes, "shared": 1}.get(config.center_prior):
-            self.prior_mean = nnx.Param(jnp.full((rows, 2), config.initial_prior_mean, jnp.float32))
-            self.prior_sigma = nnx.Param(jnp.full((rows, 2), config.initial_prior_sigma, jnp.float32))
+            self.prior_mean = nnx.Param(constant((rows, 2), config.initial_prior_mean))
+            self.prior_sigma = nnx.Param(constant((rows, 2), config.initial_prior_sigma))
 
     @property
     def prior(self) -> CenterPrior:

@@ -1,11 +1,12 @@
 """The feature pyramid (Lin et al., 2017), from C3..C5 to P3..P7."""
 
+import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from flax import nnx
 
 from autoassign_jax.config.model import ModelConfig
+from autoassign_jax.models.initializers import uniform
 from autoassign_jax.models.layers import Conv, Map, relu
 
 
@@ -13,10 +14,9 @@ class FPN(nnx.Module):
     """P3 to P5 merge each stage with the coarser ones. P6 comes from C5, and P7 from relu(P6)."""
 
     def __init__(self, stage_channels: Sequence[int], config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        caffe2_xavier = nnx.initializers.variance_scaling(1.0, "fan_in", "uniform")
-
         def conv(inputs: int, size: int, stride: int = 1) -> Conv:
-            kernel = caffe2_xavier(rngs.params(), (size, size, inputs, config.channels), jnp.float32)
+            caffe2_xavier = math.sqrt(3 / (size * size * inputs))
+            kernel = uniform((size, size, inputs, config.channels), caffe2_xavier, rngs)
             return Conv(kernel, stride=stride, method=config.convolution)
 
         self.laterals = nnx.List([conv(inputs, 1) for inputs in stage_channels])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from autoassign_jax.config.model import ModelConfig
+from autoassign_jax.models.initializers import constant, normal
 from autoassign_jax.models.layers import Conv, GroupNorm, Map, add_bias, relu
 from autoassign_jax.ops.conv import conv2d
 from autoassign_jax.structures import STRIDES, HeadOutputs
@@ -17,7 +18,7 @@ CERTAIN_LOGIT = 30.0
 
 
 def _conv(outputs: int, config: ModelConfig, rngs: nnx.Rngs, *, bias: float = 0.0) -> Conv:
-    kernel = config.head_init_std * rngs.params.normal((3, 3, config.channels, outputs), jnp.float32)
+    kernel = normal((3, 3, config.channels, outputs), config.head_init_std, rngs)
     return Conv(kernel, bias=bias, method=config.convolution)
 
 
@@ -42,7 +43,7 @@ class Head(nnx.Module):
         self.classes = _conv(config.num_classes, config, rngs, bias=math.log(probability / (1 - probability)))
         self.distances = _conv(4, config, rngs, bias=config.initial_distance)
         self.objectness = _conv(1, config, rngs) if config.objectness else None
-        self.level_scales = nnx.List([nnx.Param(jnp.ones((), jnp.float32)) for _ in STRIDES])
+        self.level_scales = nnx.List([nnx.Param(constant((), 1)) for _ in STRIDES])
 
     def __call__(self, levels: Sequence[Map], *, remat: bool = False) -> HeadOutputs:
         def tower(layers: Sequence[TowerLayer], x: Sequence[Map]) -> Sequence[Map]:

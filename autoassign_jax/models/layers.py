@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from autoassign_jax.config.model import Convolution
+from autoassign_jax.models.initializers import constant
 from autoassign_jax.ops.conv import conv2d
 from autoassign_jax.ops.group_norm import group_norm
 
@@ -36,7 +37,7 @@ class Conv(nnx.Module):
         frozen: bool = False,
     ) -> None:
         self.kernel = Frozen(kernel) if frozen else nnx.Param(kernel)
-        self.bias = None if bias is None else nnx.Param(jnp.full(kernel.shape[-1], bias, jnp.float32))
+        self.bias = None if bias is None else nnx.Param(constant(kernel.shape[-1:], bias))
         self.stride, self.method = stride, method
 
     def __call__(self, x: Map) -> Map:
@@ -52,8 +53,8 @@ class FrozenBatchNorm(nnx.Module):
     """Batch norm with fixed statistics, scale and bias."""
 
     def __init__(self, channels: int, *, epsilon: float) -> None:
-        self.scale, self.var = (Frozen(jnp.ones(channels, jnp.float32)) for _ in range(2))
-        self.bias, self.mean = (Frozen(jnp.zeros(channels, jnp.float32)) for _ in range(2))
+        self.scale, self.var = (Frozen(constant((channels,), 1)) for _ in range(2))
+        self.bias, self.mean = (Frozen(constant((channels,), 0)) for _ in range(2))
         self.epsilon = epsilon
 
     def __call__(self, x: Map) -> Map:
@@ -66,8 +67,8 @@ class GroupNorm(nnx.Module):
     """Group norm (Wu and He, 2018), with as many of `groups` as divide the channels."""
 
     def __init__(self, channels: int, *, groups: int, epsilon: float) -> None:
-        self.scale = NormParam(jnp.ones(channels, jnp.float32))
-        self.bias = NormParam(jnp.zeros(channels, jnp.float32))
+        self.scale = NormParam(constant((channels,), 1))
+        self.bias = NormParam(constant((channels,), 0))
         self.groups, self.epsilon = math.gcd(groups, channels), epsilon
 
     def __call__(self, x: Map) -> Map:

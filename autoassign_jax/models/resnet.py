@@ -1,10 +1,13 @@
 """ResNet-18 to 101 (He et al., 2016), with torchvision's names for its layers."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from autoassign_jax.config.model import ModelConfig
+from autoassign_jax.models.initializers import normal
 from autoassign_jax.models.layers import Conv, FrozenBatchNorm, GroupNorm, Map, relu
 
 BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
@@ -20,9 +23,9 @@ class ConvNorm(nnx.Module):
         self, inputs: int, outputs: int, size: int, stride: int, config: ModelConfig, *, stage: int, rngs: nnx.Rngs
     ) -> None:
         pretrained = config.backbone.weights is not None
-        he_normal = nnx.initializers.variance_scaling(2.0, "fan_out", "normal")
+        he_std = math.sqrt(2 / (size * size * outputs))
         self.conv = Conv(
-            he_normal(rngs.params(), (size, size, inputs, outputs), jnp.float32),
+            normal((size, size, inputs, outputs), he_std, rngs),
             stride=stride,
             bias=None,
             method=config.convolution,
