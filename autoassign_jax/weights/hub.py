@@ -1,0 +1,50 @@
+"""A ResNet's files from the Hugging Face hub, or from its cache."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from autoassign_jax.download import TIMEOUT_SECONDS
+from autoassign_jax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+SETTINGS_FILE = "config.json"
+
+
+def hub_weights(name: str) -> Path:
+    """The weights of the hub's model `name`, with its config.json beside them if it has one."""
+    try:
+        for file in WEIGHT_FILES:
+            if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, file), str):
+                return Path(cached)
+        _download(name, SETTINGS_FILE)  # first, so that cached weights are never without it
+        for file in WEIGHT_FILES:
+            if path := _download(name, file):
+                return path
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        raise InputError(
+            f"{name} is no file, and the Hugging Face hub has no such model for you"
+            f"{f' (HTTP {status})' if status else ''}. Check the name, such as timm/resnet50.a1_in1k."
+        ) from error
+    except Exception as error:  # the hub's HTTP library has errors of its own
+        cause = str(error).rstrip(".") or type(error).__name__
+        raise InputError(
+            f"Cannot fetch {name} from the Hugging Face hub: {cause}. "
+            "Check the connection, or give the backbone's weights as a file."
+        ) from error
+    raise InputError(f"The Hugging Face hub has no {' or '.join(WEIGHT_FILES)} for {name}. Check the name.")
+
+
+def _download(name: str, file: str) -> Path | None:
+    with contextlib.suppress(errors.RemoteEntryNotFoundError):
+        # Asked once beforehand, because the download keeps trying a hub that is out of reach for minutes.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, file), timeout=TIMEOUT_SECONDS)
+        logger.info("Downloading %s of %s.", file, name)
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    return None
