@@ -43,8 +43,8 @@ def generate(root: Path, images: int, boxes: int) -> Path:
         for i in range(boxes):
             box = [round(rng.uniform(1, 240), 2) for _ in range(4)]
             file.write(
-                f'{"," if i else ""}{{"segmentation": {polygon}, "area": {box[2] * box[3] / 2}, "iscrowd": 0, '
-                f'"image_id": {rng.randrange(images)}, "bbox": {box}, '
+                f'{"," if i else ""}{{"segmentation": {polygon}, "area": {box[2] * box[3] / 2}, '
+                f'"iscrowd": 0, "image_id": {rng.randrange(images)}, "bbox": {box}, '
                 f'"category_id": {rng.randint(1, CLASSES)}, "id": {i + 1}}}'
             )
         file.write("]}")

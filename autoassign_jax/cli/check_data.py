@@ -2,8 +2,10 @@
 
 import dataclasses
 import hashlib
+import io
 import json
 import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -51,13 +53,14 @@ def main(argv: Sequence[str]) -> int:
     from autoassign_jax.data.problems import printable, summarize
     from autoassign_jax.data.survey import survey
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a class name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     config = load_config(arguments.config).data
     found = survey(detect(arguments.path, arguments.images), arguments.split, config)
     sheet = _draw_sheet(found, arguments.sheet)
     errors = sum(problem.severity == "error" for problem in found.problems)
     if arguments.json:
-        fields = [field.name for field in dataclasses.fields(found.problems[0])] if found.problems else []
-        problems = [{field: getattr(problem, field) for field in fields} for problem in found.problems]
+        problems = list(map(dataclasses.asdict, found.problems))
         print(json.dumps({**found.figures, "contact_sheet": sheet and str(sheet), "problems": problems}))
     else:
         _print_figures(found.figures)

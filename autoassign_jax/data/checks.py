@@ -135,7 +135,7 @@ def _check_boxes(dataset: Dataset, config: ResizeConfig, problems: Problems) -> 
 
 
 def _has_area(boxes: Float[np.ndarray, "boxes 4"]) -> Bool[np.ndarray, " boxes"]:
-    return (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    return (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
 
 
 def _is_repeat(table: BoxTable) -> Bool[np.ndarray, " boxes"]:

@@ -15,7 +15,7 @@ class Origin:
     file: str
     noun: str
     """What the file calls a box: "annotation", "object" or "line"."""
-    entries: Sequence[object]
+    entries: Sequence[object] | np.ndarray
     """The id or number of each box."""
 
 

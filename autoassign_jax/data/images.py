@@ -102,7 +102,7 @@ def to_rgb(image: ArrayLike | Image.Image) -> UInt8[np.ndarray, "height width 3"
         f"An image must have the shape (height, width) or (height, width, 1 to 4 channels), not {shape}. "
         "Move channels to the last axis, and give several images as a list.",
     )
-    _require_within_limit(*array.shape[:2])
+    require_within_limit(*array.shape[:2])
     array = _eight_bits(array)
     if array.shape[2] in (2, 4):
         colour, alpha = array[..., :-1], array[..., -1:].astype(np.uint16)
@@ -139,18 +139,20 @@ def _open(source: bytes | Path) -> Image.Image:
     formats = [name for name in Image.ID if name in _FORMATS]
     image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats)
     try:
-        _require_within_limit(image.height, image.width)
+        require_within_limit(image.height, image.width)
     except InputError:
         image.close()
         raise
     return image
 
 
-def _require_within_limit(height: int, width: int) -> None:
-    require(
-        height * width <= MAX_IMAGE_PIXELS,
-        f"{width}x{height} pixels is over the limit of {MAX_IMAGE_PIXELS:,}. Shrink it or cut it into tiles.",
-    )
+def require_within_limit(height: int, width: int) -> None:
+    """Refuse an image of too many pixels."""
+    if height * width > MAX_IMAGE_PIXELS:
+        raise InputError(
+            f"{width}x{height} pixels is over the limit of {MAX_IMAGE_PIXELS:,}. "
+            "Shrink it or cut it into tiles."
+        )
 
 
 def _orientation(image: Image.Image) -> int:

@@ -1,4 +1,4 @@
-"""Writes tiny data sets as labelling tools do. Every image is 100 wide and 50 high unless it says otherwise."""
+"""Writes tiny data sets as labelling tools do. By default an image is 100 wide and 50 high."""
 
 import json
 

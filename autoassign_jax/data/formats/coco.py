@@ -1,19 +1,19 @@
 """COCO JSON, as COCO, LVIS, CVAT, Roboflow, Label Studio and FiftyOne write it."""
 
-import array
 import collections
+import contextlib
 import functools
-import math
+import gc
 import re
-import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from autoassign_jax.data.dataset import Dataset, Origin
 from autoassign_jax.data.formats import coco_json
+from autoassign_jax.data.formats.coco_boxes import read_boxes
+from autoassign_jax.data.formats.coco_json import id_key
 from autoassign_jax.data.formats.folders import ImageIndex, find_image_folder, is_file
 from autoassign_jax.data.formats.samples import (
     Classes,
@@ -26,13 +26,12 @@ from autoassign_jax.data.formats.samples import (
     warn_of_borrowed_images,
 )
 from autoassign_jax.data.formats.splits import UNNAMED, Splits, split_of_folder, split_of_name
-from autoassign_jax.data.formats.text import flag, number, sniff
+from autoassign_jax.data.formats.text import sniff
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError, require
 
 _COCO_KEY = re.compile(rb'"(images|annotations)"\s*:\s*\[|"(image_id|file_name|coco_url)"\s*:')
 _OTHER_TASKS = ("captions_", "image_info", "labels_", "panoptic_", "person_keypoints_", "stuff_")
-_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _BACKGROUND = "background"
 
 
@@ -65,6 +64,19 @@ def find_splits(files: Sequence[Path], root: Path, images: Path | None) -> Split
     return splits
 
 
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles. Searching them anyway takes a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def read(path: Path, root: Path, split: str | None, images: Path | None) -> Dataset:
     """The samples of one file, in its order."""
     problems = Problems()
@@ -72,11 +84,11 @@ def read(path: Path, root: Path, split: str | None, images: Path | None) -> Data
     annotations = document.annotations or []
     listed = _images(document.images, path, problems)
     classes = _classes(document.categories or [], annotations, path, problems)
-    table, entries = _boxes(annotations, list(listed), classes, path, problems)
+    table, entries = read_boxes(annotations, list(listed), classes, path, problems)
     del document, annotations
 
     order = np.argsort(table[:, 0], kind="stable")
-    table, entries = table[order], [entries[i] for i in order.tolist()]
+    table, entries = table[order], entries[order]
     starts = np.searchsorted(table[:, 0], np.arange(len(listed) + 1)).tolist()
     labels, crowd = table[:, 1].astype(np.int32), table[:, 2].astype(bool)
     boxes = np.concatenate([table[:, 4:6], table[:, 4:6] + table[:, 6:8]], axis=1)
@@ -117,17 +129,6 @@ def _as_written(name: str, base: Path, *, absolute: bool) -> list[str]:
     return [str(base / name)] if is_file(base / name) else []
 
 
-def _key(value: object, field: str) -> int | str:
-    """An id in the form in which 7, 7.0 and "7" are equal."""
-    if type(value) is int:
-        return value
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if not isinstance(value, str):
-        raise InputError(f'"{field}" must be a whole number or a string, not {reprlib.repr(value)}.')
-    return int(value) if _WHOLE_NUMBER.fullmatch(value.strip()) else value.strip()
-
-
 def _images(
     images: Sequence[coco_json.Image], path: Path, problems: Problems
 ) -> dict[int | str, tuple[int | str, str, tuple[int, int] | None]]:
@@ -135,7 +136,7 @@ def _images(
     listed: dict[int | str, tuple[int | str, str, tuple[int, int] | None]] = {}
     for position, image in enumerate(images):
         try:
-            key = _key(image.id, "id")
+            key = id_key(image.id, "id")
             name = image.file_name
             if name is None and isinstance(image.coco_url, str):  # LVIS
                 name = "/".join(image.coco_url.split("/")[-2:])
@@ -155,9 +156,8 @@ def _classes(
     path: Path,
     problems: Problems,
 ) -> Classes:
-    written = {a.category_id for a in annotations if type(a.category_id) in (int, str)}
-    written |= {int(a.category_id) for a in annotations if type(a.category_id) is float}
-    used = {_key(category, "category_id") for category in written}
+    written = {a.category_id for a in annotations if type(a.category_id) in (int, str, float)}
+    used = {id_key(int(key) if isinstance(key, float) else key, "category_id") for key in written}
     if not categories and used:
         problems.warn("no class names", path, "", 'It has no "categories", so the ids serve as names.')
         ids = sorted(used, key=lambda key: (isinstance(key, str), key))
@@ -167,7 +167,7 @@ def _classes(
     names: dict[int | str, str] = {}
     for position, category in enumerate(categories):
         try:
-            key = _key(category.id, "id")
+            key = id_key(category.id, "id")
             require(type(category.name) in (str, int) and str(category.name).strip(), 'It needs a "name".')
             name = class_name(str(category.name))
             is_parent = category.supercategory == "none" and children[category.name] > 0  # Roboflow's
@@ -179,52 +179,3 @@ def _classes(
     used_names = {name for key, name in names.items() if key in used}
     names = {key: name for key, name in names.items() if key in used or name not in used_names}
     return make_classes(names, path, problems)
-
-
-def _boxes(
-    annotations: Sequence[coco_json.Annotation],
-    image_keys: Sequence[int | str],
-    classes: Classes,
-    path: Path,
-    problems: Problems,
-) -> tuple[np.ndarray, list[object]]:
-    """A row per box (image, label, crowd, area, x, y, width, height), and each box's annotation id."""
-    positions = {key: position for position, key in enumerate(image_keys)}
-    table, entries = array.array("d"), []
-    for position, annotation in enumerate(annotations):
-        entry = annotation.id if type(annotation.id) in (int, str) else f"number {position + 1}"
-        try:
-            image = positions.get(_key(annotation.image_id, "image_id"))
-            label = classes.labels.get(_key(annotation.category_id, "category_id"))
-            box = _box(annotation)
-            if label is None:
-                raise InputError(f'Category {annotation.category_id!r} is not in "categories". Add it there.')
-            if image is None:
-                message = f'Image {annotation.image_id!r} is not in "images", so the box is left out.'
-                problems.warn("box without an image", path, f"annotation {entry}", message)
-            elif box is None:
-                message = 'It has neither a "bbox" nor a polygon, and is left out.'
-                problems.warn("annotation without a box", path, f"annotation {entry}", message)
-            else:
-                crowd = annotation.iscrowd != 0 and flag(annotation.iscrowd)
-                area = math.nan if annotation.area in (None, "", []) else number(annotation.area)
-                table.extend((image, label, crowd, area, *box))
-                entries.append(entry)
-        except InputError as error:
-            problems.error("bad annotation", path, f"annotation {entry}", str(error))
-    return np.array(table).reshape(-1, 8), entries
-
-
-def _box(annotation: coco_json.Annotation) -> Sequence[float] | None:
-    """x, y, width and height, from the polygons where there is no `bbox`."""
-    box = annotation.bbox
-    if isinstance(box, list) and len(box) == 4:
-        return list(map(number, box))
-    require(box in (None, []), f'"bbox" must be [x, y, width, height], not {reprlib.repr(box)}.')
-    try:
-        polygons = msgspec.json.decode(annotation.segmentation, type=list[list[float]])
-    except (msgspec.DecodeError, UnicodeDecodeError):  # absent, or a run-length mask
-        return None
-    xs = [number(x) for polygon in polygons for x in polygon[0::2]]
-    ys = [number(y) for polygon in polygons for y in polygon[1::2]]
-    return (min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)) if ys else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ _COMMENT_OR_NAN = re.compile(_STRING + rb"|//[^\r\n]*|/\*.*?(?:\*/|\Z)|(NaN|-?In
 _TRAILING_COMMA = re.compile(_STRING + rb"|,(?=\s*+[\]}])", re.DOTALL)
 _MENDABLE = re.compile(rb"/[/*]|NaN|Infinity")
 _NEAR_BYTES = 9
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 # The fields are Any, so that a wrong one is reported with its entry, together with all the others.
@@ -80,6 +82,17 @@ def parse(path: Path, problems: Problems) -> Document:
                     f"{cause if found else 'it is empty or cut short'}. Correct it, or export it again."
                 ) from None
             data, mended = _mend(data), True
+
+
+def id_key(value: object, field: str) -> int | str:
+    """An id in the form in which 7, 7.0 and "7" are equal."""
+    if type(value) is int:
+        return value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if not isinstance(value, str):
+        raise InputError(f'"{field}" must be a whole number or a string, not {reprlib.repr(value)}.')
+    return int(value) if _WHOLE_NUMBER.fullmatch(value.strip()) else value.strip()
 
 
 def _mend(data: bytes) -> bytes:

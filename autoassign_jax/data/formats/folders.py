@@ -22,7 +22,7 @@ _PROBED_NAMES = 64
 def walk(root: Path, *, depth: int = MAX_FOLDER_DEPTH) -> list[str]:
     """The paths of the files under `root`, sorted. Hidden files and VOC's masks are left out."""
     files: list[str] = []
-    pending, count = [(str(root), (os.path.realpath(root),))], 0
+    pending, count = [(str(root), [os.path.realpath(root)])], 0
     while pending:
         folder, ancestors = pending.pop()
         entries = _entries(folder)
@@ -37,7 +37,7 @@ def walk(root: Path, *, depth: int = MAX_FOLDER_DEPTH) -> list[str]:
             elif len(ancestors) <= depth and fold(entry.name) not in _SKIPPED_FOLDERS:
                 real = os.path.realpath(entry.path)
                 if not any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
-                    pending.append((entry.path, (*ancestors, real)))
+                    pending.append((entry.path, [*ancestors, real]))
     return sorted(files)
 
 

@@ -13,15 +13,18 @@ from autoassign_jax.data.dataset import Origin, Sample
 from autoassign_jax.data.formats.splits import STANDARD, split_of_folders
 from autoassign_jax.data.formats.text import number
 from autoassign_jax.data.image_file import ImageFile, cause_of
-from autoassign_jax.data.images import image_size
-from autoassign_jax.data.limits import MAX_BOXES_PER_IMAGE, MAX_CLASSES, MAX_IMAGE_PIXELS
+from autoassign_jax.data.images import image_size, require_within_limit
+from autoassign_jax.data.limits import MAX_BOXES_PER_IMAGE, MAX_CLASSES
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError, require
 
+NO_BREAK_SPACE = "\xa0"
+"""What text that was copied from a web page has in place of some spaces."""
+
 
 def class_name(text: str) -> str:
-    """A class name without outer spaces and with accents composed, so that equal names compare equal."""
-    return unicodedata.normalize("NFC", text.strip())
+    """A class name with plain inner spaces and composed accents, so that equal names compare equal."""
+    return unicodedata.normalize("NFC", text.strip().replace(NO_BREAK_SPACE, " "))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +53,7 @@ def stated_size(height: object, width: object) -> tuple[int, int] | None:
     rows, columns = (0 if value in (None, "") else round(number(value)) for value in (height, width))
     if rows <= 0 or columns <= 0:
         return None
-    require(
-        rows * columns <= MAX_IMAGE_PIXELS,
-        f"{columns}x{rows} pixels is over the limit of {MAX_IMAGE_PIXELS:,}. Shrink it or cut it into tiles.",
-    )
+    require_within_limit(rows, columns)
     return rows, columns
 
 

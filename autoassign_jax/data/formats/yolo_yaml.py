@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from autoassign_jax.data.formats.samples import class_name
+from autoassign_jax.data.formats.samples import NO_BREAK_SPACE, class_name
 from autoassign_jax.data.formats.splits import STANDARD, split_of_folders
 from autoassign_jax.data.formats.text import read_text
 from autoassign_jax.data.limits import MAX_NESTING, MAX_YAML_BYTES
@@ -17,6 +17,8 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _PLAIN_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 _NOTHING = ("", "~", "null", "Null", "NULL", "None")
 _CLASS_NUMBER = re.compile(r"[0-9]{1,9}")
+_SPACE_INDENT = re.compile(r"^\t* +[^\s#]", re.MULTILINE)
+_TAB_INDENT = re.compile(r"^\t+", re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,9 @@ class Description:
 
 def parse(path: Path, problems: Problems) -> Description:
     """The content of a data.yaml. Tags are refused, and aliases are never copied out."""
-    text = read_text(path, MAX_YAML_BYTES, problems)
+    text = read_text(path, MAX_YAML_BYTES, problems).replace(NO_BREAK_SPACE, " ")
+    if not _SPACE_INDENT.search(text):  # beside spaces, a tab's depth would be a guess
+        text = _TAB_INDENT.sub(lambda tabs: "  " * len(tabs[0]), text)
     try:
         _require_plain(text)
         fields = {
@@ -48,7 +52,9 @@ def parse(path: Path, problems: Problems) -> Description:
     except InputError as error:
         raise InputError(f"{path} does not describe a YOLO data set. {error}") from None
     except (yaml.YAMLError, UnicodeError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        hint = " Indent with spaces, not tabs." if _TAB_INDENT.search(text) else ""
+        raise InputError(f"{path} is not valid YAML: {cause}.{hint}") from None
     if count and count != [str(len(names))]:
         message = f"It is {count[0]}, but there are {len(names)} names. The names are used."
         problems.warn("wrong class count", path, "nc", message)

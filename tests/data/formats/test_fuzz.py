@@ -5,13 +5,17 @@ import copy
 import json
 import os
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autoassign_jax.config.data import DataConfig
+from autoassign_jax.data.formats import coco_boxes
+from autoassign_jax.data.formats.coco_json import Annotation
 from autoassign_jax.data.formats.detect import detect
+from autoassign_jax.data.problems import Problems
 from autoassign_jax.data.survey import survey
 from autoassign_jax.errors import InputError
 from tests.data.exports import YOLO_ROW, coco, voc, write, write_tree
@@ -64,6 +68,10 @@ VALUES = (
     | st.lists(st.lists(SCALARS, max_size=4), max_size=2)
     | st.just({})
 )
+ANNOTATION = COCO["annotations"][0]
+NEAR_MISSES = st.sampled_from(
+    [0, 1, 1.0, True, None, "a", "1234", [1, 2, 3, 4.5], [1, 2, 3, True], [1, 2, 3, 1e10]]
+)
 NOISE = st.sampled_from(WORDS).map(str.encode) | st.binary(max_size=3)
 
 
@@ -96,6 +104,19 @@ def test_damaged_bytes(tmp_path, tree):
         write(root / name, files[name])
 
     check()
+
+
+@settings(max_examples=3 * EXAMPLES)
+@given(st.dictionaries(st.sampled_from(list(ANNOTATION)), NEAR_MISSES | VALUES, max_size=2))
+def test_annotations_read_in_bulk_as_they_do_one_by_one(changes):
+    text = json.dumps([ANNOTATION, ANNOTATION | changes]).replace("NaN", "null").replace("Infinity", "1e12")
+    chunk = msgspec.json.decode(text, type=list[Annotation])
+    positions, labels, problems = {0: 0, 1: 1, "a": 2}, {1: 0, "a": 1}, Problems()
+    bulk = coco_boxes._plain_rows(chunk, positions, labels)
+    rows = [row for _, row in coco_boxes._rows(chunk, [1, 2], positions, labels, "x.json", problems)]
+    if bulk is not None or not changes:
+        assert not problems
+        np.testing.assert_array_equal(bulk, rows)
 
 
 def test_coco_fields_of_any_type(tmp_path):

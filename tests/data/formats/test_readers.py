@@ -61,6 +61,16 @@ def test_coco_keeps_ids_areas_crowds_and_unused_classes(tmp_path):
     )
 
 
+def test_an_odd_annotation_among_thousands_leaves_the_others_in_place(tmp_path):
+    boxes = [{"image_id": n % 2, "category_id": 1, "bbox": [n, 0, 1, 1]} for n in range(2500)]
+    boxes[1200]["bbox"] = None
+    dataset = open_dataset(write_coco(tmp_path / "x.json", coco("ab") | {"annotations": boxes}))
+    kept = [n for n in range(0, 2500, 2) if n != 1200]
+    assert dataset[0].boxes[:, 0].tolist() == kept
+    assert list(dataset[0].origin.entries) == [f"number {n + 1}" for n in kept]
+    assert [problem.entry for problem in dataset.problems] == ["annotation number 1201"]
+
+
 def test_coco_edited_by_hand_keeps_its_strings(tmp_path):
     text = json.dumps(coco(categories=[(1, "a//b, ] NaN /*")]))[:-1] + ", // done\n /* all */}"
     assert open_dataset(write(tmp_path / "x.json", text)).class_names == ("a//b, ] NaN /*",)
@@ -112,7 +122,8 @@ def test_a_file_over_the_limit_is_refused(tmp_path, monkeypatch):
 
 
 def test_voc_difficult_objects_are_ignored_regions_and_parts_are_not_boxes(tmp_path):
-    part = "<part><name>paw</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>2</xmax><ymax>2</ymax></bndbox></part>"
+    corners = "<xmin>1</xmin><ymin>1</ymin><xmax>2</xmax><ymax>2</ymax>"
+    part = f"<part><name>paw</name><bndbox>{corners}</bndbox></part>"
     dataset = open_dataset(write(tmp_path / "a.xml", voc(extra=f"{part}<difficult>1</difficult>")))
     assert described(dataset) == [[("cat", BOX)]] and dataset[0].crowd.tolist() == [True]
 
@@ -179,6 +190,11 @@ def test_yolo_names_stay_text_and_keep_their_numbers(tmp_path):
     assert described(dataset) == [[("no", BOX)]]
 
 
+@pytest.mark.parametrize("names", ["names:\n\t0: a cat", "names:\xa0[a\xa0cat]", "names:\n\xa0 - a cat"])
+def test_yaml_typed_with_tabs_or_pasted_from_a_page(tmp_path, names):
+    assert open_yolo(tmp_path, description=f"train: images\n{names}").class_names == ("a cat",)
+
+
 def test_yolo_names_every_unpaired_or_broken_file(tmp_path):
     write_tree(tmp_path, {"images/b.jpg": None, "labels/c.txt": "", "images/d.jpg": "no", "labels/d.txt": ""})
     found = {problem.kind: problem.file[-5:] for problem in open_yolo(tmp_path).problems}
@@ -202,6 +218,7 @@ def test_yolo_names_every_unpaired_or_broken_file(tmp_path):
         ({"description": "train: images\nnames: &a [*a]"}, "must be plain text"),
         ({"description": "train: images\nnames: {0: cat, 0: dog}"}, "repeats the key"),
         ({"description": "train: images\nnames: [cat"}, "not valid YAML"),
+        ({"description": "train: images\nnames:\n - cat\n\t- dog"}, "line 4.*not tabs"),
     ],
 )
 def test_bad_yolo_is_refused_with_the_place(tmp_path, arguments, message):
