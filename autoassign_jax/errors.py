@@ -1,4 +1,4 @@
-"""The error that bad input raises."""
+"""The errors that the command line prints without a traceback."""
 
 
 class InputError(ValueError):
@@ -6,6 +6,10 @@ class InputError(ValueError):
 
     The command line prints it without a traceback and exits with status 2.
     """
+
+
+class TrainingError(RuntimeError):
+    """A run cannot go on: it diverges, or its folder cannot be written. Its checkpoints are intact."""
 
 
 def require(condition: object, message: str) -> None:

@@ -84,6 +84,14 @@ class RuntimeConfig(Validated):
     peer_timeout_seconds: int = positive(100)
     """A process exits when another has been silent for this long."""
 
+    def check(self) -> None:
+        flags = self.coordinator, self.num_processes, self.process_id
+        require(
+            flags.count(None) in (0, 3) and (self.process_id or 0) < (self.num_processes or 1),
+            "runtime.coordinator, runtime.num_processes and runtime.process_id go together, and process ids "
+            f"count from 0. They are {flags}.",
+        )
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(Validated):

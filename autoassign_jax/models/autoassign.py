@@ -43,7 +43,9 @@ class AutoAssign(nnx.Module):
             values = self.prior_mean[...], self.prior_sigma[...]
         return CenterPrior(*(jnp.broadcast_to(value, (config.num_classes, 2)) for value in values))
 
-    def __call__(self, images: Images, image_sizes: ImageSizes | None = None, *, remat: bool = False) -> HeadOutputs:
+    def __call__(
+        self, images: Images, image_sizes: ImageSizes | None = None, *, remat: bool = False
+    ) -> HeadOutputs:
         """Run the network.
 
         Args:

@@ -61,7 +61,8 @@ class Head(nnx.Module):
                 for x, scale, stride in zip(raw, self.level_scales, STRIDES, strict=True)
             ),
             objectness_logits=tuple(
-                jnp.full_like(x[..., :1], CERTAIN_LOGIT) if self.objectness is None else x[..., 4:] for x in raw
+                jnp.full_like(x[..., :1], CERTAIN_LOGIT) if self.objectness is None else x[..., 4:]
+                for x in raw
             ),
         )
 

@@ -20,7 +20,15 @@ class ConvNorm(nnx.Module):
     """A convolution and its norm: frozen batch norm in a pretrained network, otherwise GroupNorm."""
 
     def __init__(
-        self, inputs: int, outputs: int, size: int, stride: int, config: ModelConfig, *, stage: int, rngs: nnx.Rngs
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        stride: int,
+        config: ModelConfig,
+        *,
+        stage: int,
+        rngs: nnx.Rngs,
     ) -> None:
         pretrained = config.backbone.weights is not None
         he_std = math.sqrt(2 / (size * size * outputs))

@@ -1,1 +1,1 @@
-"""The optimiser, the step, the loop, checkpoints and logging."""
+"""Training. Start reading at loop.py; step.py is the compiled step."""

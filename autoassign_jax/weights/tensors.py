@@ -42,6 +42,11 @@ def tensors_of(module: nnx.Module) -> Tensors:
     return {name: np.asarray(_bits(leaf), order="C") for name, leaf in _leaves(module).items()}
 
 
+def bits_of(module: nnx.Module) -> dict[str, Any]:
+    """`tensors_of(module)` without the copy to NumPy, so also for a blank model."""
+    return {name: _bits(leaf) for name, leaf in _leaves(module).items()}
+
+
 def shapes_of(module: nnx.Module) -> Shapes:
     """The shapes of `tensors_of(module)`, also for a blank model."""
     return {name: tuple(np.shape(_bits(leaf))) for name, leaf in _leaves(module).items()}

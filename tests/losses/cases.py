@@ -8,8 +8,12 @@ from autoassign_jax.structures import STRIDES
 
 def recorded(case, prefix=""):
     """The head outputs and the prior of a golden file, or with prefix "grad_" their gradients."""
-    maps = {name: tuple(case[f"{prefix}{name}_{level}"] for level in range(5)) for name in HeadOutputs._fields}
-    return HeadOutputs(**maps), CenterPrior(mean=case[f"{prefix}prior_mean"], sigma=case[f"{prefix}prior_sigma"])
+    maps = {
+        name: tuple(case[f"{prefix}{name}_{level}"] for level in range(5)) for name in HeadOutputs._fields
+    }
+    return HeadOutputs(**maps), CenterPrior(
+        mean=case[f"{prefix}prior_mean"], sigma=case[f"{prefix}prior_sigma"]
+    )
 
 
 def recorded_targets(case):
@@ -21,7 +25,9 @@ def random_case(seed, *, batch=4, boxes=6, classes=3, size=(64, 96)):
 
     def maps(channels, draw):
         shapes = [(batch, -(-size[0] // stride), -(-size[1] // stride), channels) for stride in STRIDES]
-        return tuple(draw(shape, stride).astype(np.float32) for shape, stride in zip(shapes, STRIDES, strict=True))
+        return tuple(
+            draw(shape, stride).astype(np.float32) for shape, stride in zip(shapes, STRIDES, strict=True)
+        )
 
     outputs = HeadOutputs(
         cls_logits=maps(classes, lambda shape, _: rng.normal(-1, 2, shape)),

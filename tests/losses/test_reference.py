@@ -31,7 +31,9 @@ def check(path):
         np.testing.assert_allclose(losses, expected, rtol=1e-5, atol=1e-8, err_msg=path.name)
     if case["grads_trusted"]:
         for got, want in zip(jax.tree.leaves(grads), jax.tree.leaves(recorded(case, "grad_")), strict=True):
-            np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * abs(want).max() + 1e-9, err_msg=path.name)
+            np.testing.assert_allclose(
+                got, want, rtol=0, atol=1e-4 * abs(want).max() + 1e-9, err_msg=path.name
+            )
 
 
 @pytest.mark.parametrize("path", SUBSET, ids=lambda path: path.stem)

@@ -1,0 +1,54 @@
+"""`autoassign COMMAND`: finds the command, and turns expected errors into one message."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from autoassign_jax.cli.process import show_log, tune_process
+from autoassign_jax.errors import InputError, TrainingError
+
+logger = logging.getLogger(__name__)
+
+COMMANDS = {
+    "train": "Train, evaluate and save a detector. Run again, it resumes",
+    "eval": "Score a model, or a results file, on a data set",
+    "predict": "Find objects in images",
+    "check-data": "Show what a data set holds, and every problem with it",
+    "prepare-coco": "Build COCO 2017 as a TFDS data set",
+    "export": "Write a model as StableHLO, ONNX or an mmdetection checkpoint",
+}
+_USAGE = "\n".join(
+    [
+        "usage: autoassign COMMAND [OPTIONS]\n",
+        *(f"  {name:14}{job}" for name, job in COMMANDS.items()),
+        "\n`autoassign COMMAND --help` lists a command's options.",
+    ]
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 2 for bad input, 1 for a run that cannot go on, 130 for Ctrl-C."""
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    if command in ("-h", "--help"):
+        print(_USAGE)
+        return 0
+    if command not in COMMANDS:
+        print(f"There is no command {command!r}.\n{_USAGE}" if command else _USAGE, file=sys.stderr)
+        return 2
+    show_log()
+    tune_process()
+    try:
+        return importlib.import_module(f"autoassign_jax.cli.{command.replace('-', '_')}").main(arguments)
+    except (InputError, TrainingError) as error:
+        logger.error("%s", error)
+        return 2 if isinstance(error, InputError) else 1
+    except RuntimeError as error:
+        from autoassign_jax.guard import OutOfMemoryError  # imports JAX, which --help does without
+
+        if not isinstance(error, OutOfMemoryError):
+            raise
+        logger.error("%s", error)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,170 @@
+"""Checkpoints: written by Orbax in the background, whole or not at all, and checked when they are read.
+
+They hold NumPy arrays, so one opens on any number of devices. Only the leader touches them.
+"""
+
+import concurrent.futures
+import dataclasses
+import hashlib
+import json
+import logging
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import orbax.checkpoint as ocp
+
+from autoassign_jax.errors import InputError, TrainingError, require
+from autoassign_jax.weights.tensors import Tensors
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Progress:
+    """Where a run stands. The batches depend on the step alone, so this is the data position too."""
+
+    architecture: dict[str, Any]
+    """The `ModelConfig`, completed from the data and the pretrained weights."""
+    step: int = 0
+    best_step: int | None = None
+    best_ap: float | None = None
+    memory: dict[str, Any] | None = None
+    """The `MemoryPlan` in use."""
+    setting: dict[str, Any] | None = None
+    """The devices and wishes that `memory` was chosen for."""
+
+
+class Checkpoint(NamedTuple):
+    progress: Progress
+    arrays: Tensors
+
+
+class Checkpoints:
+    """The folder of a run's checkpoints, one per step number. It keeps the last few, and the best."""
+
+    def __init__(self, folder: Path, *, keep: int) -> None:
+        self.folder, self._keep = folder, keep
+        self._writer = concurrent.futures.ThreadPoolExecutor(1)
+        self._pending: concurrent.futures.Future[None] | None = None
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Start writing, once the previous checkpoint is complete."""
+        self.wait()
+        self._pending = self._writer.submit(self._write, checkpoint)
+
+    def wait(self) -> None:
+        """Return when all that was saved is on disk. Raises `TrainingError` if it could not be written."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def raise_if_failed(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def newest(self) -> Checkpoint | None:
+        """The last checkpoint that is intact."""
+        self.wait()
+        return next(filter(None, map(self.read, reversed(self.steps()))), None)
+
+    def read(self, step: int) -> Checkpoint | None:
+        """The checkpoint of `step`. A damaged one is reported and set aside, and gives None."""
+        path = self.folder / str(step)
+        try:
+            with _orbax() as orbax:
+                record = orbax.restore(path, ocp.args.Composite(progress=ocp.args.JsonRestore())).progress
+                require(
+                    record["format_version"] <= FORMAT_VERSION,
+                    f"{path} has format version {record['format_version']}, and this autoassign-jax reads up "
+                    f"to {FORMAT_VERSION}. Upgrade autoassign-jax.",
+                )
+                arrays = orbax.restore(path, ocp.args.Composite(state=ocp.args.PyTreeRestore())).state
+            if _checksum(record["progress"], arrays) != record["sha256"]:
+                raise ValueError("its contents do not match their checksum")
+            return Checkpoint(Progress(**record["progress"]), arrays)
+        except (InputError, MemoryError, PermissionError):
+            raise
+        except Exception as error:  # Orbax, TensorStore and JSON each have their own
+            logger.warning("The checkpoint %s is damaged, and is passed over: %s", path, _cause(error))
+            if path.exists():
+                shutil.rmtree(aside := path.with_suffix(".damaged"), ignore_errors=True)
+                path.rename(aside)
+            return None
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        progress, path = dataclasses.asdict(checkpoint.progress), self.folder / str(checkpoint.progress.step)
+        record = {
+            "format_version": FORMAT_VERSION,
+            "sha256": _checksum(progress, checkpoint.arrays),
+            "progress": progress,
+        }
+        items = {"state": ocp.args.PyTreeSave(checkpoint.arrays), "progress": ocp.args.JsonSave(record)}
+        try:
+            self._remove_unfinished()
+            with _orbax() as orbax:
+                orbax.save(path, ocp.args.Composite(**items))
+            self._prune()
+        except Exception as error:
+            self._remove_unfinished()
+            raise TrainingError(
+                f"Cannot write the checkpoint {path}: {_cause(error)}. The earlier ones are intact. If the "
+                "disk is full, make room; the same command then goes on."
+            ) from error
+
+    def _prune(self) -> None:
+        """Each kept checkpoint keeps its own best too, in case the run has to go back to it."""
+        steps = self.steps()
+        kept = set(steps[-self._keep :])
+        for step in steps[-self._keep :]:
+            try:
+                record = json.loads((self.folder / str(step) / "progress" / "metadata").read_bytes())
+                kept.add(record["progress"]["best_step"])
+            except (OSError, ValueError, LookupError, TypeError):
+                continue
+        for step in set(steps) - kept:  # renamed first, so that a kill leaves no half checkpoint
+            (self.folder / str(step)).rename(self.folder / f"{step}{_UNFINISHED}")
+        self._remove_unfinished()
+
+    def _remove_unfinished(self) -> None:
+        for path in self.folder.glob(f"*{_UNFINISHED}*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _orbax() -> ocp.Checkpointer:
+    process = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
+    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    trees, texts = (
+        kind(multiprocessing_options=alone)
+        for kind in (ocp.PyTreeCheckpointHandler, ocp.JsonCheckpointHandler)
+    )
+    for name, arguments, handler in (
+        ("state", ocp.args.PyTreeSave, trees),
+        ("state", ocp.args.PyTreeRestore, trees),
+        ("progress", ocp.args.JsonSave, texts),
+        ("progress", ocp.args.JsonRestore, texts),
+    ):
+        handlers.add(name, arguments, handler)
+    options = ocp.CompositeOptions(multiprocessing_options=alone)
+    handler = ocp.CompositeCheckpointHandler(handler_registry=handlers, composite_options=options)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _checksum(progress: dict[str, Any], arrays: Tensors) -> str:
+    digest = hashlib.sha256(json.dumps(progress, sort_keys=True).encode())
+    for name in sorted(arrays):
+        digest.update(name.encode() + arrays[name].tobytes())
+    return digest.hexdigest()
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore follows its message with pages of details in brackets."""
+    return (str(error).split(" [")[0].splitlines() or [type(error).__name__])[0].rstrip(".")

@@ -1,0 +1,103 @@
+"""Running on several hosts. With one, every function here does the obvious and needs no network."""
+
+import importlib.util
+import logging
+import os
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from autoassign_jax.config.training import RuntimeConfig
+from autoassign_jax.errors import InputError, TrainingError, require
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def join_hosts(config: RuntimeConfig) -> None:
+    """Connect to the other processes of the run, if the config names them or a cluster started them."""
+    flags = config.coordinator, config.num_processes, config.process_id
+    if jax.distributed.is_initialized() or not (config.coordinator or _in_slurm_step() or _on_tpu_vm()):
+        return
+    try:
+        jax.distributed.initialize(
+            *flags,
+            heartbeat_timeout_seconds=config.peer_timeout_seconds,
+            shutdown_timeout_seconds=config.peer_timeout_seconds,
+        )
+    except (ValueError, RuntimeError) as error:
+        if config.coordinator or _in_slurm_step():
+            raise InputError(f"Cannot join the other processes of the run: {error}") from error
+        logger.info("No TPU slice was found, so this host trains alone (%s).", error)
+    # Collectives set up their connections at first use, and give up on a host that is still compiling.
+    gather(None)
+
+
+def is_leader() -> bool:
+    """Whether this is the process that reads and writes the run folder."""
+    return jax.process_index() == 0
+
+
+def training_devices(batch_size: int) -> list[Any]:
+    """As many devices of each host as share its rows of the batch evenly, in the order of the hosts."""
+    hosts = jax.process_count()
+    require(
+        batch_size % hosts == 0,
+        f"batch_size ({batch_size}) must be a multiple of the number of processes ({hosts}).",
+    )
+    by_host = [[device for device in jax.devices() if device.process_index == host] for host in range(hosts)]
+    each = largest_divisor(batch_size // hosts, at_most=min(map(len, by_host)))
+    return [device for devices in by_host for device in devices[:each]]
+
+
+def largest_divisor(number: int, *, at_most: int) -> int:
+    return max((divisor for divisor in range(1, at_most + 1) if number % divisor == 0), default=1)
+
+
+def from_leader(work: Callable[[], T]) -> T:
+    """Run `work` on the leader alone. Every host gets its result, or its error."""
+    if jax.process_count() == 1:
+        return work()
+    try:
+        outcome: Any = work() if is_leader() else None
+    except (InputError, TrainingError) as error:
+        outcome = error
+    words = _pack(outcome)
+    padded = np.resize(words, int(multihost_utils.broadcast_one_to_all(np.int32(len(words)))))
+    outcome = pickle.loads(np.asarray(multihost_utils.broadcast_one_to_all(padded)).tobytes())
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def gather(value: T) -> list[T]:
+    """Every host's `value`, on every host."""
+    if jax.process_count() == 1:
+        return [value]
+    words = _pack(value)
+    longest = int(multihost_utils.process_allgather(np.int32(len(words))).max())
+    rows = multihost_utils.process_allgather(np.resize(words, longest))
+    return [pickle.loads(row.tobytes()) for row in rows]
+
+
+def _pack(value: object) -> np.ndarray:
+    """Bytes as 32-bit words, a power of two of them while few, so that few lengths need compiling."""
+    data = pickle.dumps(value)  # it only ever travels between the processes of one run
+    words = -(-len(data) // 4)
+    unit = min(1 << words.bit_length(), 1 << 20)
+    return np.frombuffer(data.ljust(4 * (words + -words % unit), b"\0"), np.uint32)
+
+
+def _in_slurm_step() -> bool:
+    return "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+
+
+def _on_tpu_vm() -> bool:
+    has_chips = any(Path(device).exists() for device in ("/dev/accel0", "/dev/vfio/0"))
+    return has_chips and importlib.util.find_spec("libtpu") is not None

@@ -1,0 +1,32 @@
+"""A small detector on generated scenes of circles, squares and triangles. It downloads nothing.
+
+python train.py --config configs/quickstart.py
+"""
+
+from autoassign_jax import (
+    BackboneConfig,
+    Config,
+    DataConfig,
+    ModelConfig,
+    OptimizerConfig,
+    ResizeConfig,
+    RuntimeConfig,
+    ScheduleConfig,
+)
+
+
+def get_config() -> Config:
+    return Config(
+        out="runs/quickstart",
+        batch_size=8,
+        model=ModelConfig(
+            backbone=BackboneConfig(weights=None, depth=18, width=16),
+            channels=32,
+            tower_depth=1,
+            norm_groups=4,
+        ),
+        data=DataConfig(default="scenes", resize=ResizeConfig(short_side=128, long_side=128)),
+        optimizer=OptimizerConfig(name="adamw", learning_rate=4e-3, clip_norm=10.0),
+        schedule=ScheduleConfig(epochs=2, warmup_steps=30, decay="cosine"),
+        runtime=RuntimeConfig(evaluations=1),
+    )
