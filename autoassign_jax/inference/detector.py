@@ -3,7 +3,6 @@
 import collections
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Self, overload
 
 import jax
@@ -11,7 +10,8 @@ import numpy as np
 from jaxtyping import UInt8
 
 from autoassign_jax.config.data import AugmentConfig, DataConfig, ResizeConfig
-from autoassign_jax.config.model import DecodeConfig, LossConfig
+from autoassign_jax.config.model import DecodeConfig, LossConfig, ModelConfig
+from autoassign_jax.config.training import Config
 from autoassign_jax.data.augment import training_example
 from autoassign_jax.data.dataset import Sample
 from autoassign_jax.data.resize import resize_image, resized_size
@@ -52,9 +52,9 @@ class Detector:
             require(len(values) == classes, f"The model has {classes} classes, but {len(values)} {field}.")
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, config: Any = None) -> Self:
+    def load(cls, path: str | os.PathLike[str], *, config: Config | ModelConfig | None = None) -> Self:
         """Load a run folder, a saved model or an mmdetection `.pth`. A custom backbone needs its `config`."""
-        saved = load_model(Path(path), config=config)
+        saved = load_model(path, config=config)
         return cls(
             saved.model,
             saved.class_names,
@@ -65,14 +65,9 @@ class Detector:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the folder that `load` reads."""
-        saved = SavedModel(
-            model=self.model,
-            class_names=self.class_names,
-            category_ids=self.category_ids,
-            resize=self.resize,
-            decode=self.decode,
+        save_model(
+            path, SavedModel(self.model, self.class_names, self.category_ids, self.resize, self.decode)
         )
-        save_model(Path(path), saved)
 
     @overload
     def predict(self, images: ImageLike) -> Prediction: ...

@@ -22,8 +22,8 @@ ACCELERATOR_BATCH = 8
 _AXIS = "batch"
 
 
-def images_per_device(device: Any) -> int:
-    return 1 if device.platform == "cpu" else ACCELERATOR_BATCH
+def images_per_device() -> int:
+    return 1 if jax.default_backend() == "cpu" else ACCELERATOR_BATCH
 
 
 class Runner:
@@ -32,7 +32,7 @@ class Runner:
     def __init__(self, model: AutoAssign, config: DecodeConfig, devices: Sequence[Any]) -> None:
         mesh = Mesh(np.array(devices), (_AXIS,))
         graph, state = nnx.split(model)
-        self.batch_size = len(devices) * images_per_device(devices[0])
+        self.batch_size = len(devices) * images_per_device()
         self._rows = NamedSharding(mesh, PartitionSpec(_AXIS))
         self._state = jax.device_put(state, NamedSharding(mesh, PartitionSpec()))
 

@@ -1,0 +1,139 @@
+"""`autoassign predict`."""
+
+import collections
+import dataclasses
+import json
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import tyro
+
+from autoassign_jax.errors import InputError, require
+from autoassign_jax.files import write_text
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from autoassign_jax.inference.detector import Detector
+    from autoassign_jax.structures import Prediction
+
+logger = logging.getLogger(__name__)
+
+_BATCHES_AT_ONCE = 2
+"""Files are read ahead by so many batches, so that images of one shape can share one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """Find the objects in images: a labelled picture of each, and predictions.json in COCO's format.
+
+    A file that cannot be read is reported and the rest go on; the exit status is then 2.
+    """
+
+    model: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="MODEL")]
+    """A run folder, a saved model or an mmdetection .pth."""
+    images: Annotated[tyro.conf.Positional[list[str]], tyro.conf.arg(metavar="IMAGES...")]
+    """Files, folders (with their subfolders) or patterns such as 'photos/*.jpg'."""
+    out: Annotated[Path, tyro.conf.arg(metavar="DIR")] = Path("predictions")
+    """Where to write."""
+    min_score: Annotated[float, tyro.conf.arg(metavar="SCORE")] = 0.3
+    """The least score that is drawn and counted. predictions.json has every detection."""
+    pictures: bool = True
+    """Whether to write pictures."""
+    config: Annotated[str | None, tyro.conf.arg(metavar="FILE-or-NAME")] = None
+    """The config that the model was trained with. Only a custom backbone needs it."""
+
+
+def main(argv: Sequence[str]) -> int:
+    """Predict, write the results, and print what was found."""
+    arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign predict")
+    require(0 <= arguments.min_score <= 1, f"--min-score must be from 0 to 1, not {arguments.min_score}.")
+
+    from autoassign_jax.cli.progress import image_progress
+    from autoassign_jax.config.files import load_config
+    from autoassign_jax.data.problems import printable
+    from autoassign_jax.inference.detector import Detector
+    from autoassign_jax.inference.image_files import find_images, picture_paths
+    from autoassign_jax.inference.results import image_ids, result_rows
+    from autoassign_jax.viz.boxes import draw_boxes, save_picture
+
+    paths, empty = find_images(arguments.images)
+    nothing = f"There is no image file in or at {', '.join(map(repr, empty))}." if empty else ""
+    require(paths, f"{nothing} Give image files, folders of them, or patterns.".lstrip())
+    failures = []
+
+    def report(message: object) -> None:
+        failures.append(message)
+        logger.error("%s", printable(str(message)))
+
+    if nothing:
+        report(nothing)
+    detector = Detector.load(
+        arguments.model, config=load_config(arguments.config) if arguments.config else None
+    )
+    out = _writable(arguments.out.expanduser())
+    ids, pictures, names = image_ids(paths), picture_paths(paths, out), detector.class_names
+    rows, counts, done = [], collections.Counter[str](), 0
+    with image_progress(len(paths)) as advance:
+        for place, outcome in _predict_files(detector, paths):
+            advance(1)
+            if isinstance(outcome, InputError):
+                report(outcome)
+                continue
+            image, prediction = outcome
+            done += 1
+            rows += result_rows(prediction, detector, path=paths[place], image_id=ids[place])
+            boxes, scores, labels = (field[prediction.scores >= arguments.min_score] for field in prediction)
+            counts.update(names[label] for label in labels)
+            if arguments.pictures:
+                try:
+                    save_picture(pictures[place], draw_boxes(image, boxes, labels, names, scores))
+                except InputError as error:
+                    report(error)
+    require(done, "None of the images could be read, so nothing was written.")
+    try:
+        write_text(out / "predictions.json", "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    except OSError as error:
+        raise InputError(f"Cannot write {out / 'predictions.json'}: {error.strerror}.") from error
+
+    print(f"Images: {done:,}. Detections that score {arguments.min_score:g} or more: {counts.total():,}.")
+    for name, count in counts.most_common():
+        print(f"{count:8,}  {printable(name)}")
+    if arguments.pictures:
+        print(f"Pictures: {printable(str(pictures[0] if len(paths) == 1 else out))}")
+    print(f"Results: {printable(str(out / 'predictions.json'))}")
+    if failures:
+        logger.error("Not everything worked: see the errors above (%d).", len(failures))
+    return 2 if failures else 0
+
+
+def _writable(folder: Path) -> Path:
+    """Better to hear now than after the last image."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write into {folder}: {error.strerror}. Choose another --out.") from error
+    return folder
+
+
+def _predict_files(
+    detector: "Detector", paths: Sequence[Path]
+) -> Iterator[tuple[int, "tuple[np.ndarray, Prediction] | InputError"]]:
+    """Each file's place, with its pixels and detections, or with why it cannot be read."""
+    from autoassign_jax.data.images import read_image
+    from autoassign_jax.inference.runner import images_per_device
+
+    step = _BATCHES_AT_ONCE * images_per_device()
+    for start in range(0, len(paths), step):
+        images = {}
+        for place, path in enumerate(paths[start : start + step], start):
+            try:
+                images[place] = read_image(path)
+            except InputError as error:
+                yield place, error
+        pixels = list(images.values())
+        yield from zip(images, zip(pixels, detector.predict(pixels), strict=True), strict=True)

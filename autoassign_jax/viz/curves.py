@@ -1,0 +1,55 @@
+"""The report's plots. No text of the user's goes into them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+_PANELS = {
+    "Loss": ("loss", "loss_pos", "loss_neg", "loss_center"),
+    "Validation AP": ("AP", "AP50", "AP75"),
+    "Learning rate": ("lr",),
+    "Images per second": ("images_per_second",),
+}
+_MOST_MARKERS = 30
+_LOG_SCALE_RATIO = 10
+"""Losses that span more than this factor get a logarithmic axis."""
+
+
+def training_curves(history: Sequence[Mapping[str, float | None]]) -> Figure:
+    """The lines of metrics.jsonl against their step. A value that is null or not finite leaves a gap."""
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    for axes, (title, keys) in zip(figure.subplots(2, 2, sharex=True).flat, _PANELS.items(), strict=True):
+        for key in keys:
+            if points := [(line["step"], line[key]) for line in history if key in line]:
+                steps, values = np.ma.masked_invalid(np.array(points, float)).T
+                axes.plot(steps, values, label=key, lw=1.2, marker="o" * (len(points) <= _MOST_MARKERS), ms=3)
+        low, high = axes.dataLim.intervaly
+        if title == "Loss" and 0 < low * _LOG_SCALE_RATIO < high:
+            axes.set_yscale("log")
+        else:
+            axes.set_ylim(bottom=0)
+        if len(axes.lines) > 1:
+            axes.legend(frameon=False, ncols=2)
+        axes.set_title(title, loc="left")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.grid(alpha=0.25)
+    figure.supxlabel("step", size="medium")
+    return figure
+
+
+def precision_recall(precision: Float[np.ndarray, "classes recalls"]) -> Figure:
+    """The mean curve of the classes that have boxes, and the range of the middle half of them."""
+    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+    axes = figure.subplots()
+    if len(curves := precision[precision[:, 0] >= 0]):
+        recall = np.linspace(0, 1, curves.shape[1])
+        axes.plot(recall, curves.mean(axis=0), label="mean of the classes")
+        quartiles = np.quantile(curves, [0.25, 0.75], axis=0)
+        axes.fill_between(recall, *quartiles, alpha=0.2, label="middle half of the classes")
+        axes.legend(frameon=False)
+    axes.set(xlabel="recall", ylabel="precision at IoU 0.5", xlim=(0, 1), ylim=(0, 1.03))
+    axes.grid(alpha=0.25)
+    return figure
