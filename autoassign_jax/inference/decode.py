@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, Int, Real
 
 from autoassign_jax.config.model import DecodeConfig
 from autoassign_jax.errors import require
+from autoassign_jax.losses.points import grid_points
 from autoassign_jax.ops.nms import nms
-from autoassign_jax.structures import STRIDES, Detections, HeadOutputs
+from autoassign_jax.structures import Detections, HeadOutputs
 
 
 def decode(
@@ -47,17 +48,15 @@ def _decode_batch(outputs: HeadOutputs, sizes: Float[Array, "*batch 2"], config:
 
 
 def _decode_image(outputs: HeadOutputs, size: Float[Array, "2"], *, config: DecodeConfig) -> Detections:
-    levels = [_candidates(*maps, config) for maps in zip(*outputs, STRIDES, strict=True)]
-    boxes, scores, labels = (jnp.concatenate(parts, axis=-1) for parts in zip(*levels, strict=True))
+    boxes, scores, labels = _candidates(outputs, config)
     height, width = size
     # Before clipping, since not every backend's minimum and maximum pass a NaN on.
     sound = ~jnp.isnan(scores) & ~jnp.isnan(boxes).any(axis=0)
     boxes = jnp.clip(boxes, 0, jnp.stack([width, height, width, height])[:, None])
     scores = jnp.where(sound & (boxes[2] > boxes[0]) & (boxes[3] > boxes[1]), scores, -jnp.inf)
 
-    kept, valid = nms(
-        boxes, scores, labels, iou_threshold=config.iou_threshold, max_kept=config.max_detections
-    )
+    kept = nms(boxes, scores, labels, iou_threshold=config.iou_threshold, max_kept=config.max_detections)
+    valid = kept >= 0
     return Detections(
         boxes=jnp.where(valid[:, None], boxes.T[kept], 0),
         scores=jnp.where(valid, scores[kept], 0),
@@ -67,20 +66,22 @@ def _decode_image(outputs: HeadOutputs, size: Float[Array, "2"], *, config: Deco
 
 
 def _candidates(
-    cls_logits: Float[Array, "h w classes"],
-    distances: Float[Array, "h w 4"],
-    objectness_logits: Float[Array, "h w 1"],
-    stride: int,
-    config: DecodeConfig,
+    outputs: HeadOutputs, config: DecodeConfig
 ) -> tuple[Float[Array, "4 candidates"], Float[Array, " candidates"], Int[Array, " candidates"]]:
-    """The boxes, scores and labels of a level's most probable classes; under the threshold, -inf."""
-    _, columns, classes = cls_logits.shape
-    logits, points, labels = _largest(cls_logits.reshape(-1, classes), config.candidates_per_level)
-    probabilities = jax.nn.sigmoid(logits)
-    scores = probabilities * jax.nn.sigmoid(objectness_logits.reshape(-1)[points])
+    """The boxes, scores and labels of each level's most probable classes; under the threshold, -inf."""
+    grid = grid_points([level.shape[:2] for level in outputs.cls_logits])
+    tables = jax.tree.map(lambda level: level.reshape(-1, level.shape[-1]), outputs)
+    levels, first_point = [], 0
+    for table in tables.cls_logits:
+        logits, rows, labels = _largest(table, config.candidates_per_level)
+        levels.append((logits, first_point + rows, labels))
+        first_point += len(table)
+    logits, points, labels = map(jnp.concatenate, zip(*levels, strict=True))
 
-    x, y = ((index * stride).astype(jnp.float32) for index in (points % columns, points // columns))
-    left, top, right, bottom = distances.reshape(-1, 4)[points].T
+    probabilities = jax.nn.sigmoid(logits)
+    scores = probabilities * jax.nn.sigmoid(jnp.concatenate(tables.objectness_logits)[points, 0])
+    x, y = jnp.asarray(grid.x)[points], jnp.asarray(grid.y)[points]
+    left, top, right, bottom = jnp.concatenate(tables.box_distances)[points].T
     boxes = jnp.stack([x - left, y - top, x + right, y + bottom])
     return boxes, jnp.where(probabilities > config.score_threshold, scores, -jnp.inf), labels
 
@@ -90,10 +91,11 @@ def _largest(
 ) -> tuple[Float[Array, " count"], Int[Array, " count"], Int[Array, " count"]]:
     """The largest entries, with their rows and columns. Of equal ones the first wins; NaN counts as -inf."""
     table = jnp.where(jnp.isnan(table), -jnp.inf, table)
-    rows, columns = jnp.arange(len(table)), table.shape[1]
+    rows, columns = None, table.shape[1]
     if len(table) > count and columns > 1:
         # The largest entries all lie in the rows with the largest maxima, so only those need a search.
         rows = jnp.sort(jax.lax.top_k(table.max(axis=1), count)[1])
         table = table[rows]
     values, places = jax.lax.top_k(table.reshape(-1), min(count, table.size))
-    return values, rows[places // columns], places % columns
+    row, column = jnp.divmod(places, columns)
+    return values, row if rows is None else rows[row], column
