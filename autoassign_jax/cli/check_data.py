@@ -16,6 +16,7 @@ from autoassign_jax.errors import InputError
 from autoassign_jax.files import cache_directory
 
 if TYPE_CHECKING:
+    from autoassign_jax.data.dataset import Sample
     from autoassign_jax.data.survey import Survey
 
 logger = logging.getLogger(__name__)
@@ -81,9 +82,10 @@ def _draw_sheet(found: "Survey", path: Path | None) -> Path | None:
     from autoassign_jax.viz.contact_sheet import contact_sheet, sample_tile
 
     # By name, so that an image in both train and trainval is shown once.
-    samples = {
-        (s.name, s.origin and s.origin.file): (n, s) for n, d in [*found.usable.items()][::-1] for s in d
-    }
+    samples: dict[object, tuple[str, Sample]] = {}
+    for split, dataset in found.usable.items():
+        for sample in dataset:
+            samples.setdefault((sample.name, sample.origin and sample.origin.file), (split, sample))
     if not samples:
         return None
     listed = list(samples.values())

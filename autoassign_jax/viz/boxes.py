@@ -16,7 +16,7 @@ from autoassign_jax.viz.lettering import Colour, label_picture
 _GOLDEN_RATIO = 0.618034
 _SMALLEST_TEXT = 10
 _TEXT_PER_PIXEL = 1 / 42
-_LINE_PER_TEXT = 1 / 7
+_LINE_PER_TEXT = 1 / 6
 _JPEG_QUALITY = 92
 
 

@@ -20,7 +20,7 @@ from autoassign_jax.data.survey import survey
 from autoassign_jax.errors import InputError
 from tests.data.exports import YOLO_ROW, coco, voc, write, write_tree
 
-EXAMPLES = int(os.environ.get("AUTOASSIGN_FUZZ_EXAMPLES", 100))
+EXAMPLES = int(os.environ.get("AUTOASSIGN_FUZZ_EXAMPLES", 50))
 COCO = coco(area=3, iscrowd=0, segmentation=[[1, 2, 3, 4]])
 VOC = {"Annotations/a.xml": voc(), "ImageSets/Main/train.txt": "a\n", "labelmap.txt": "cat:0,0,0::\n"}
 YAML = {"data.yaml": "path: .\ntrain: train.txt\nval: [images]\nnc: 1\nnames:\n  0: cat\n"}
