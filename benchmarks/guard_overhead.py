@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from autoassign_jax.guard import oom_guard
+from autoassign_jax import oom_guard
 
 LIMIT_MICROSECONDS = 20
-ROUNDS = 60
-CALLS = 50
+ROUNDS = 300
+CALLS = 10
 
 
 def compare(name: str, fn: Callable[..., Any], *args: Any) -> float:

@@ -9,7 +9,8 @@ import jax
 from jax.extend.core import primitives
 
 from autoassign_jax.guard.classify import summarize
-from autoassign_jax.guard.ladder import Hopeless
+from autoassign_jax.guard.containers import Containers
+from autoassign_jax.guard.ladder import Hopeless, warn
 from autoassign_jax.guard.modules import Conform, Modules, Snapshot, is_node
 from autoassign_jax.guard.options import BOUND, Argument
 from autoassign_jax.guard.trees import Rebuild, flatten, is_among, is_array, is_deleted, wait
@@ -98,7 +99,12 @@ class Call:
         for place, node in zip(self._node_places, nodes, strict=True):
             leaves[place] = node
         fn, args, kwargs = self._rebuild(leaves)
-        return fn(*args, **kwargs), nodes
+        originals = [tree for _, tree in self.arguments]
+        copies = Containers(tree for tree in (*args, *kwargs.values()) if not is_among(originals, tree))
+        result = fn(*args, **kwargs)
+        if copies.changed() and not tracing_for_shapes.get():
+            warn("oom_guard passed a copy of a dict or list, so the function's changes to it are lost")
+        return result, nodes
 
     def flatten_result(self, result: Any, nodes: list[Any]) -> tuple[list[Any], Rebuild]:
         """The leaves of a result. An NNX argument that it returns is one leaf: the caller's own object."""

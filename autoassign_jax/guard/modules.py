@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 
+from autoassign_jax.guard.containers import Containers
 from autoassign_jax.guard.trees import flatten, is_array, is_deleted, same, wait
 
 # (new value, the value it replaces or None) -> the value to store
 Conform = Callable[[Any, Any], Any]
+_BOOKKEEPING = {"_pytree__state", "_pytree__nodes"}  # Flax's own, on every module: slow to search, and empty
 
 
 def _nnx() -> Any:
@@ -23,63 +25,90 @@ def _is_node_type(kind: type) -> bool:
     return any(getattr(_nnx(), name, None) in kind.__mro__ for name in ("Pytree", "Variable"))
 
 
+@functools.lru_cache(maxsize=1024)
+def _may_hold_nodes(kind: type) -> bool:
+    return _is_node_type(kind) or (kind is not type(None) and jax.tree_util.is_tree_node(kind))
+
+
 def is_node(value: Any) -> bool:
     """Whether `value` is an NNX module, optimiser, `Rngs` or variable."""
     return _is_node_type(type(value))  # type: ignore[arg-type]
 
 
-def _nodes_in(tree: Any) -> list[Any]:
+def _nodes_in(values: list[Any]) -> list[Any]:
+    """The NNX objects in these pytrees. It goes by types, level by level, to spare a call per array."""
+    if not any(map(_may_hold_nodes, map(type, values))):
+        return []
+    nodes, seen = [], set()
+    while kinds := set(filter(_may_hold_nodes, set(map(type, values)))):
+        level, values = [value for value in values if type(value) in kinds], []
+        for value in level:
+            if type(value) not in (dict, list, tuple):
+                nodes += [value] if is_node(value) else _nodes_in_other_container(value)
+            elif id(value) not in seen:
+                seen.add(id(value))
+                values += value.values() if type(value) is dict else value
+    return nodes
+
+
+def _nodes_in_other_container(tree: Any) -> list[Any]:
     try:
-        leaves = jax.tree_util.tree_leaves(tree, is_node)
+        return list(filter(is_node, jax.tree_util.tree_leaves(tree, is_node)))
     except ValueError:  # keys that cannot be sorted
-        leaves = flatten(tree, is_node)[0]
-    return list(filter(is_node, leaves)) if any(map(_is_node_type, set(map(type, leaves)))) else []
+        return list(filter(is_node, flatten(tree, is_node)[0]))
 
 
-def node_finder(fn: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any]], list[Any]]:
+def node_finder(fn: Callable[..., Any]) -> Callable[[list[Any]], list[Any]]:
     """A function that lists the NNX objects which a call of `fn` can be seen to reach.
 
     They are in its arguments, bound to it, named in its body, or attributes of its `self`.
     """
     bound = [leaf for leaf in flatten(fn, is_node)[0] if not is_array(leaf)]
+    # A function's own attributes, or those of what `jit` made of it, are not worth searching.
+    holders = [leaf for leaf in bound[:1] if not (inspect.isroutine(leaf) or hasattr(leaf, "__wrapped__"))]
     body = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
     cells = getattr(body, "__closure__", None) or ()
     namespace = getattr(body, "__globals__", {})
     names = getattr(getattr(body, "__code__", None), "co_names", ())
 
-    def find(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def find(arguments: list[Any]) -> list[Any]:
         if _nnx() is None:
             return []
         nearby = [*bound, *map(namespace.get, names)]
-        for holder in (*bound[:1], *args[:1]):
+        for holder in holders + arguments[:1]:
             nearby += getattr(holder, "__dict__", {}).values()
         for cell in cells:
             try:  # noqa: SIM105 (`suppress` would double the cost of this function)
                 nearby.append(cell.cell_contents)
             except ValueError:  # not assigned yet
                 pass
-        return [*filter(is_node, nearby), *_nodes_in((args, kwargs))]
+        if any(map(_is_node_type, map(type, nearby))):
+            return _nodes_in([*filter(is_node, nearby), *arguments])
+        return _nodes_in(arguments)
 
     return find
 
 
 class Snapshot:
-    """The state of NNX objects before a call. It holds references, and copies no array."""
+    """The state of NNX objects and arguments before a call. It holds references, and copies no array."""
 
-    def __init__(self, nodes: list[Any]) -> None:
+    def __init__(self, nodes: list[Any], arguments: list[Any]) -> None:
+        self._containers = Containers(arguments)
         self._variables: list[tuple[Any, Any]] = []
         self._objects: list[tuple[Any, dict[str, Any]]] = []
-        pending, seen = list(nodes), set()
-        while pending:
-            node = pending.pop()
-            if id(node) in seen:
-                continue
-            seen.add(id(node))
-            if _nnx().Variable in type(node).__mro__:
-                self._variables.append((node, node.get_raw_value()))
-            else:
-                self._objects.append((node, attributes := dict(vars(node))))
-                pending += _nodes_in(list(attributes.values()))
+        seen = set()
+        while nodes:
+            below: list[Any] = []
+            for node in nodes:
+                if id(node) in seen:
+                    continue
+                seen.add(id(node))
+                if _nnx().Variable in type(node).__mro__:
+                    self._variables.append((node, node.get_raw_value()))
+                else:
+                    self._objects.append((node, attributes := dict(vars(node))))
+                    below += [value for name, value in attributes.items() if name not in _BOOKKEEPING]
+            nodes = _nodes_in(below)
 
     def arrays(self) -> list[Any]:
         values = [value for _, value in self._variables], [saved for _, saved in self._objects]
@@ -110,6 +139,7 @@ class Snapshot:
 
     def roll_back(self) -> None:
         """Undo a failed call, which leaves arrays that raise its error whenever they are read."""
+        self._containers.roll_back()
         for old, _, assign in self._updates():
             assign(old)
         for node, saved in self._objects:

@@ -15,7 +15,7 @@ from autoassign_jax.guard.ladder import Rung, Unsuitable
 from autoassign_jax.guard.modules import is_node
 from autoassign_jax.guard.options import Arguments, Options
 from autoassign_jax.guard.placement import reshard
-from autoassign_jax.guard.trees import broadcast, is_among, is_array, same, wait
+from autoassign_jax.guard.trees import broadcast, is_among, same, wait
 
 
 def split_rungs(call: Call, arguments: Arguments, options: Options) -> Iterator[Rung[Any]]:
@@ -39,13 +39,18 @@ def _refuse(reason: str) -> None:
     raise Unsuitable(reason)
 
 
+def _has_axes(value: Any) -> bool:
+    """True of any array, also one of file names, which JAX could not compute with."""
+    return isinstance(value, jax.Array | np.ndarray)
+
+
 def _batch_axes(call: Call, arguments: Arguments) -> dict[int, int]:
     """The axis to split for each place in `call.values` that has one. Scalars have none."""
     named = [axis for name, tree in call.arguments for axis in broadcast(arguments.axes(name), tree, is_node)]
     axes = {}
     for place, axis in zip(call.argument_leaves, named, strict=True):
         value = call.values[place]
-        if axis is None or not is_array(value) or value.ndim == 0:
+        if axis is None or not _has_axes(value) or value.ndim == 0:
             continue
         if not -value.ndim <= axis < value.ndim:
             raise ValueError(f"argument {call.owners[place]!r}, of shape {value.shape}, has no axis {axis}")
@@ -106,7 +111,7 @@ def _in_pieces(call: Call, axes: dict[int, int], piece_size: int, options: Optio
 
 def _require_batch_axis(leaf: Any, axis: int | None, whole: Any, size: int, length: int) -> None:
     """Refuse an output that joining would get wrong, such as a sum over the batch."""
-    if not (is_array(leaf) or isinstance(leaf, numbers.Number | np.generic)):
+    if not (_has_axes(leaf) or isinstance(leaf, numbers.Number | np.generic)):
         return
     shape = list(np.shape(leaf))
     if axis is not None:
@@ -121,7 +126,7 @@ def _require_batch_axis(leaf: Any, axis: int | None, whole: Any, size: int, leng
 
 
 def _join(parts: tuple[Any, ...], axis: int | None) -> Any:
-    if axis is not None and is_array(parts[0]):
+    if axis is not None and _has_axes(parts[0]):
         return (np if isinstance(parts[0], np.ndarray) else jnp).concatenate(parts, axis)
     if not all(same(parts[0], part) for part in parts):
         raise Unsuitable("an output without a batch axis differs from piece to piece")

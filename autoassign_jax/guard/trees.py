@@ -113,6 +113,8 @@ def wait(tree: Any) -> Any:
     """Wait for the arrays in `tree`: dispatch is asynchronous, so this is where most errors appear."""
     try:
         return jax.block_until_ready(tree)
-    except ValueError:  # keys that cannot be sorted; if an array raised it, it will again
-        jax.block_until_ready(flatten(tree, is_array)[0])
-        return tree
+    except (ValueError, RuntimeError):  # keys that cannot be sorted, or a donated array
+        pass
+    # If it was a computation that failed, it raises again here.
+    jax.block_until_ready([leaf for leaf in flatten(tree, is_array)[0] if not is_deleted(leaf)])
+    return tree

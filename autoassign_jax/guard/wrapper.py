@@ -1,5 +1,6 @@
 """The `oom_guard` decorator."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -23,6 +24,7 @@ R = TypeVar("R")
 S = TypeVar("S")
 R_co = TypeVar("R_co", covariant=True)
 
+_FITTED = Report()
 with jax.core.eval_context():  # in case this module is first imported under a transformation
     _NOT_TRACING = core.get_opaque_trace_state()
 
@@ -75,12 +77,14 @@ def oom_guard(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 
 def _guard(fn: Callable[P, R], options: Options) -> Guarded[P, R]:
+    if isinstance(fn, staticmethod | classmethod):
+        return cast(Guarded[P, R], type(fn)(_guard(fn.__func__, options)))
     if not callable(fn):
         raise TypeError(f"oom_guard takes a function, and options by keyword, not {type(fn).__name__}")
     what = getattr(fn, "__name__", type(fn).__name__)
     if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
         raise TypeError(f"oom_guard cannot guard {what}, which returns before it runs: guard what it calls")
-    arguments, find_nodes, last_advice = Arguments(fn, options), node_finder(fn), advice(options)
+    arguments, find_nodes, ideas = Arguments(fn, options), node_finder(fn), advice(options)
     latest = threading.local()
     remembered: dict[Hashable, str] = {}  # a call's signature -> the description of the rung that worked
 
@@ -91,44 +95,61 @@ def _guard(fn: Callable[P, R], options: Options) -> Guarded[P, R]:
             if not tracing_for_shapes.get():
                 warn(f"oom_guard cannot protect {what} under jit, grad or vmap: put the guard outermost")
             return fn(*args, **kwargs)
-        snapshot = Snapshot(find_nodes(args, kwargs))
-
-        def plain() -> Any:
+        given = [*args, *kwargs.values()]
+        snapshot = Snapshot(find_nodes(given), given)
+        failure = None
+        if not remembered:  # a call that fits pays for no part of the ladder
             try:
-                result = wait(fn(*args, **kwargs))
-                snapshot.wait_for_updates()
+                result = plain(args, kwargs, snapshot)
+                latest.report = _FITTED
+                return result
             except Exception as error:
-                if options.is_oom(error):
-                    snapshot.roll_back()
-                raise
-            return result
+                if not options.is_oom(error):
+                    raise
+                failure = error
+        result, latest.report = recover(args, kwargs, snapshot, failure)
+        return result
 
-        signature, tried = None, Rung(PLAIN, "", plain)
+    def plain(args: Any, kwargs: Any, snapshot: Snapshot) -> R:
+        try:
+            result = wait(fn(*args, **kwargs))
+            snapshot.wait_for_updates()
+        except Exception as error:
+            if options.is_oom(error):
+                snapshot.roll_back()
+            raise
+        return result
 
-        def fallbacks(start: str | None = None) -> Iterator[Rung[Any]]:
+    def recover(args: Any, kwargs: Any, snapshot: Snapshot, failure: Exception | None) -> tuple[R, Report]:
+        """Climb from the plain call's `failure`, or without one from the rung that is remembered."""
+        again = functools.partial(plain, args, kwargs, snapshot)
+        signature, tried = None, Rung(PLAIN, "", functools.partial(_raise, failure) if failure else again)
+
+        def fallbacks(start: str | None = None) -> Iterator[Rung[R]]:
             nonlocal signature, tried
             call = Call(fn, args, kwargs, snapshot)
             signature = call.signature() if options.remember else None
             for rung in itertools.dropwhile(
-                lambda rung: start not in (None, rung.description), rungs(call, plain, arguments, options)
+                lambda rung: start not in (None, rung.description), rungs(call, again, arguments, options)
             ):
                 tried = rung
                 yield rung
 
         remaining = fallbacks()
-        if remembered and (start := remembered.get(Call(fn, args, kwargs, snapshot).signature())):
-            try:
+        if not failure and (start := remembered.get(Call(fn, args, kwargs, snapshot).signature())):
+            with contextlib.suppress(StopIteration, Hopeless):  # the plain call will show what is wrong
                 next(resumed := fallbacks(start))
                 remaining = resumed
-            except (StopIteration, Hopeless):  # the plain call will show what is wrong
-                pass
         result, report = climb(
-            tried.run, remaining, what=what, is_oom=options.is_oom, advice=last_advice, first_name=tried.name
+            tried.run, remaining, what=what, is_oom=options.is_oom, advice=ideas, first_name=tried.name
         )
         if options.remember and report.rung not in (PLAIN, RETRY):
             remembered[signature] = tried.description
-        latest.report = report
-        return result
+        return result, report
 
     vars(guarded)["last_report"] = lambda: getattr(latest, "report", None)
     return cast(Guarded[P, R], guarded)
+
+
+def _raise(error: Exception) -> Any:
+    raise error

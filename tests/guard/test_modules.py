@@ -1,3 +1,4 @@
+import collections
 import functools
 import warnings
 
@@ -142,9 +143,11 @@ def test_donated_state_is_named_and_donated_copies_do_no_harm():
     assert_called_once(model, rtol=0.01)
 
 
-def test_a_module_is_found_under_keys_that_cannot_be_sorted():
+@pytest.mark.parametrize("box", [list, collections.namedtuple("Box", "content")._make])
+def test_a_module_is_found_in_any_container_and_under_keys_that_cannot_be_sorted(box):
     model, step = Model(), step_that_fails_unless(on_host)
-    oom_guard(lambda both: step(both[0], both["x"]), host=host())({0: model, "x": jnp.ones((4, 2))})
+    guarded = oom_guard(lambda boxed: step(boxed[0][0], boxed[0]["x"]), host=host())
+    guarded(box([{0: model, "x": jnp.ones((4, 2))}]))
     assert_called_once(model)
 
 

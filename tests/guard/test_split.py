@@ -52,6 +52,15 @@ def test_axes_can_differ_within_an_argument_and_within_the_result(kind):
         assert type(got) is type(want)
 
 
+def test_arrays_of_text_are_split_and_joined_with_the_rest():
+    def label(x, names):
+        return x * 2, np.char.upper(names), np.full(len(x), "same")
+
+    guarded = oom_guard(only_if(at_most(2), label), split=0, **split_only)
+    result = guarded(jnp.arange(3), np.array(["a", "b", "c"]))
+    assert [part.tolist() for part in result] == [[0, 2, 4], ["A", "B", "C"], ["same"] * 3]
+
+
 def test_a_batch_of_random_keys_is_split():
     keys, draw = jax.random.split(jax.random.key(0), 4), jax.vmap(jax.random.normal)
     np.testing.assert_array_equal(oom_guard(only_if(at_most(1), draw), split=0)(keys), draw(keys))

@@ -134,6 +134,55 @@ def test_a_donated_input_is_named():
         oom_guard(lambda x: poisoned(step(x)))(jnp.ones(2))
 
 
+def test_a_result_that_holds_a_donated_array_is_returned_as_by_the_plain_call():
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    new, old = oom_guard(lambda x: (step(x), x))(jnp.ones(2))
+    assert (new.tolist(), old.is_deleted()) == ([2, 2], True)
+
+
+def halve_in_place(batch, extra, attempts):
+    attempts.append(len(attempts))
+    batch["x"] = batch["x"] / 2
+    return batch["x"] + batch.pop("offset") + extra.pop()
+
+
+def test_arguments_that_a_failed_attempt_changed_are_put_back():
+    def fails_once(batch, extra, attempts):
+        result = halve_in_place(batch, extra, attempts)
+        return result if len(attempts) > 1 else exhaust()
+
+    batch, extra, attempts = {"x": jnp.full(2, 8.0), "offset": 1}, [jnp.ones(2)], []
+    assert oom_guard(fails_once)(batch, extra, attempts=attempts).tolist() == [6, 6]
+    assert (list(batch), batch["x"].tolist(), extra, attempts) == (["x"], [4, 4], [], [0, 1])
+
+
+def test_changes_to_a_cast_copy_of_an_argument_are_not_lost_silently():
+    batch = {"x": jnp.full(2, 8.0), "offset": 1}
+    with pytest.warns(OutOfMemoryWarning) as seen:
+        result = oom_guard(only_if(in_bfloat16, halve_in_place))(batch, [jnp.ones(2)], [])
+    assert (result.tolist(), batch["x"].tolist()) == ([6, 6], [8, 8])
+    assert sum("changes to it are lost" in str(warning.message) for warning in seen) == 1
+
+
+def test_static_and_class_methods_are_guarded():
+    class Scaler:
+        scale = 3.0
+
+        @oom_guard
+        @staticmethod
+        def twice(x):
+            return only_if(in_bfloat16, double)(x)
+
+        @oom_guard
+        @classmethod
+        def thrice(cls, x):
+            return only_if(in_bfloat16, double)(x, cls.scale)
+
+    for owner in (Scaler, Scaler()):
+        assert (owner.twice(jnp.ones(())), owner.thrice(jnp.ones(()))) == (2, 3)
+        assert owner.twice.last_report().rung == owner.thrice.last_report().rung == "bfloat16"
+
+
 def test_methods_are_guarded():
     class Scaler:
         scale = 3.0
@@ -245,7 +294,7 @@ def test_it_loads_and_falls_back_with_nothing_but_jax():
     program = """
 import sys, jax, jax.numpy as jnp
 before = {name.partition(".")[0] for name in sys.modules}
-from autoassign_jax.guard import oom_guard
+from autoassign_jax import oom_guard
 assert oom_guard(lambda x: x + jnp.zeros(2**48 if x.dtype == "float32" else 1).size)(jnp.ones(())) == 2
 added = {name.partition(".")[0] for name in sys.modules} - before - sys.stdlib_module_names
 assert added == {"autoassign_jax"}, added
