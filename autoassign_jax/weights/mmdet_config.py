@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 Settings = Mapping[str, Any]
 
-_FIXED = {
+_FIXED: Mapping[str, list[Any]] = {
     "model.backbone.strides": [[1, 2, 2, 2]],
     "model.backbone.dilations": [[1, 1, 1, 1]],
     "model.neck.add_extra_convs": [True, "on_input"],

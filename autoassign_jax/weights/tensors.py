@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 from flax import nnx
 
-from autoassign_jax.config.model import ModelConfig
+from autoassign_jax.config.model import Depth, ModelConfig
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.resnet import DEFAULT_DEPTH, DEFAULT_WIDTH
@@ -25,7 +25,7 @@ def resolved(config: ModelConfig) -> ModelConfig:
     """The same architecture, with nothing left to a default or to the name of a file."""
     backbone = dataclasses.replace(config.backbone, style=config.backbone.resolved_style)
     if backbone.build is None:
-        depth, width = backbone.depth or DEFAULT_DEPTH, backbone.width or DEFAULT_WIDTH
+        depth, width = backbone.depth or cast(Depth, DEFAULT_DEPTH), backbone.width or DEFAULT_WIDTH
         backbone = dataclasses.replace(backbone, depth=depth, width=width)
     return dataclasses.replace(config, backbone=backbone)
 
