@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from autoassign_jax.config.model import Convolution
 from autoassign_jax.ops import winograd
-from autoassign_jax.ops.windows import Maps, windows
+from autoassign_jax.ops.windows import Maps, materialized, windows
 
 Kernel = Float[Array, "size size inputs outputs"]
 
@@ -76,7 +76,10 @@ def _transposed(conv: Callable[..., Maps], maps: Maps, kernel: Kernel, grads: Ma
 
 def _on_platform(cpu: Callable[..., Any], native: Callable[..., Any], method: str, *arguments: Any) -> Any:
     def in_float32(*arguments: Any) -> Any:  # CPUs gain nothing from less, and Winograd needs the digits
-        result = cpu(*jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), arguments))
+        wide = jax.tree.map(
+            lambda x: materialized(x.astype(jnp.promote_types(x.dtype, "float32"))), arguments
+        )
+        result = cpu(*wide)
         return jax.tree.map(lambda x, like: x.astype(like.dtype), result, jax.eval_shape(native, *arguments))
 
     if method == "matmul":
