@@ -1,0 +1,115 @@
+import json
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from autoassign_jax import Detector, InputError, load_config
+from autoassign_jax.cli import predict
+from autoassign_jax.cli.eval import main
+from autoassign_jax.weights.initial import initial_model
+from tests.inference.finder import COLOURS, RESIZE, make_detector, rectangles
+
+CUSTOM_BACKBONE = """
+from flax import nnx
+from autoassign_jax import BackboneConfig, Config, ModelConfig
+
+class Strided(nnx.Module):
+    def __init__(self, rngs):
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return [self.dropout(x[:, ::stride, ::stride]) for stride in (8, 16, 32)]
+
+def get_config():
+    backbone = BackboneConfig(weights=None, build=Strided)
+    small = {"channels": 4, "norm_groups": 1, "tower_depth": 1, "convolution": "xla"}
+    return Config(model=ModelConfig(backbone=backbone, initial_class_probability=0.5, **small))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _data(monkeypatch, tmp_path):
+    """Rectangles in COCO's format, with another order and other ids than the detector's."""
+    monkeypatch.chdir(tmp_path)
+    Path("data/images").mkdir(parents=True)
+    categories = [{"id": 3 - label, "name": name} for label, name in enumerate(COLOURS)]
+    document = {"images": [], "annotations": [], "categories": categories}
+    for sample in rectangles([(96, 128)] * 4):
+        Image.fromarray(sample.image).save(f"data/images/{sample.name}")
+        left, top, right, bottom = sample.boxes[0].tolist()
+        box = {"category_id": 3 - int(sample.labels[0]), "bbox": [left, top, right - left, bottom - top]}
+        document["images"].append(
+            {"id": sample.image_id, "file_name": sample.name, "height": 96, "width": 128}
+        )
+        document["annotations"].append({"id": sample.image_id, "image_id": sample.image_id, **box})
+    Path("data/val.json").write_text(json.dumps(document))
+    Path("data/train.json").write_text(json.dumps(document | {"annotations": []}))
+
+
+@pytest.fixture
+def use(monkeypatch):
+    return lambda detector: monkeypatch.setattr(Detector, "load", lambda *_, config: detector)
+
+
+def run_json(capsys, *arguments, status=0):
+    capsys.readouterr()
+    assert main([*map(str, arguments), "--json"]) == status
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_model_is_scored_on_the_validation_split_with_classes_matched_by_name(use, capsys):
+    use(make_detector(("red", "green", "violet")))
+    figures = run_json(capsys, "model", "--data", "data")
+    assert figures["ap_per_class"] == pytest.approx({"red": 1, "green": 1, "blue": 0})
+    assert (figures["AP"], figures["split"], figures["images"]) == (pytest.approx(2 / 3), "val", 4)
+    assert main(["model", "--data", "data"]) == 0
+    assert {"AP50   0.667", "APs      -", "0.000  blue"} <= set(capsys.readouterr().out.splitlines())
+
+
+def test_other_names_are_refused_unless_ids_are_to_match(use, capsys):
+    use(make_detector(("rot", "grün", "blau"), (3, 2, 1)))
+    with pytest.raises(InputError, match="share no name"):
+        main(["model", "--data", "data"])
+    assert run_json(capsys, "model", "--data", "data", "--match-ids")["AP"] == pytest.approx(1)
+
+
+def test_an_unreadable_image_lowers_the_score_and_fails_the_command(use, capsys):
+    use(make_detector())
+    Path("data/images/1.png").write_bytes(Path("data/images/1.png").read_bytes()[:100])
+    figures = run_json(capsys, "model", "--data", "data", status=2)
+    assert figures["unreadable"] == ["1.png"] and figures["ap_per_class"]["green"] == 0
+
+
+def test_a_split_without_boxes_is_refused():
+    with pytest.raises(InputError, match="no boxes to score"):
+        main(["model", "--data", "data", "--split", "train"])
+
+
+def test_what_predict_writes_is_scored_by_its_names(use, capsys):
+    use(make_detector())
+    predict.main(["model", "data/images", "--no-pictures"])
+    assert run_json(capsys, "predictions/predictions.json", "--data", "data")["AP"] == pytest.approx(1)
+    for other, message in (("1.png", "both 'data/images/1.png' and '1.png'"), ("9.png", "no single image")):
+        Path(other).write_bytes(Path("data/images/1.png").read_bytes())
+        predict.main(["model", "data/images", other, "--no-pictures"])
+        with pytest.raises(InputError, match=message):
+            main(["predictions/predictions.json", "--data", "data"])
+
+
+def test_a_plain_results_file_is_scored_by_its_ids(capsys):
+    truth = json.loads(Path("data/val.json").read_text())["annotations"]
+    Path("results.json").write_text(json.dumps([truth[1] | {"score": 0.5}]))
+    figures = run_json(capsys, "results.json", "--data", "data/val.json")
+    assert figures["ap_per_class"] == pytest.approx({"red": 0, "green": 1, "blue": 0})
+
+
+@pytest.mark.slow
+def test_both_commands_load_a_custom_backbone_given_its_config(capsys):
+    Path("custom.py").write_text(CUSTOM_BACKBONE)
+    Detector(initial_model(load_config("custom.py"), COLOURS), COLOURS, resize=RESIZE).save("model")
+    with pytest.raises(InputError, match="config"):
+        main(["model", "--data", "data"])
+    direct = run_json(capsys, "model", "--data", "data", "--config", "custom.py")
+    assert predict.main(["model", "data/images", "--config", "custom.py"]) == 0
+    assert direct["AP50"] > 0 and run_json(capsys, "predictions/predictions.json", "--data", "data") == direct

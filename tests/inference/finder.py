@@ -1,0 +1,59 @@
+"""A stand-in for the network whose right answer is known: it finds the one red, green or blue rectangle."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from autoassign_jax import CenterPrior, Detector, HeadOutputs, ModelConfig, ResizeConfig
+from autoassign_jax.data.dataset import Dataset
+from autoassign_jax.structures import STRIDES
+from tests.data.synthetic import make_sample
+
+COLOURS = ("red", "green", "blue")
+RESIZE = ResizeConfig(short_side=96, long_side=160)
+
+
+class Finder(nnx.Module):
+    """Every point predicts the rectangle, with a score that follows its brightness."""
+
+    def __init__(self, classes=3):
+        self.config = ModelConfig(num_classes=classes)
+        self.gain = nnx.Param(np.float32(10))
+        self.prior = nnx.data(CenterPrior(np.zeros((classes, 2), "f4"), np.ones((classes, 2), "f4")))
+
+    def __call__(self, images, image_sizes):
+        batch, height, width, _ = images.shape
+        bright = (images > 127).any(axis=-1)
+        rows, columns = bright.any(axis=2), bright.any(axis=1)
+        right, bottom = width - columns[:, ::-1].argmax(1), height - rows[:, ::-1].argmax(1)
+        box = jnp.stack([columns.argmax(1), rows.argmax(1), right, bottom], axis=-1)[:, None, None]
+        logits = self.gain[...] * (images.max(axis=(1, 2), keepdims=True) / 255 - 0.5)
+        levels = []
+        for stride in STRIDES:
+            y, x = np.indices(shape := (-(-height // stride), -(-width // stride))) * stride
+            distances = (box - np.stack([x, y, x, y], axis=-1)[None]) * np.float32([[[[-1, -1, 1, 1]]]])
+            levels.append(
+                (jnp.broadcast_to(logits, (batch, *shape, 3)), distances, jnp.full((batch, *shape, 1), 30.0))
+            )
+        return HeadOutputs(*zip(*levels, strict=True))
+
+
+def make_detector(names=COLOURS, category_ids=(7, 3, 11)):
+    return Detector(Finder(len(names)), names, category_ids=category_ids, resize=RESIZE)
+
+
+def paint(height, width, box, label=0, brightness=255):
+    image = np.zeros((height, width, 3), np.uint8)
+    image[box[1] : box[3], box[0] : box[2], label] = brightness
+    return image
+
+
+def rectangles(sizes, names=COLOURS, category_ids=(7, 3, 11)):
+    """A data set of one rectangle per image, each in another place."""
+    samples = []
+    for index, (height, width) in enumerate(sizes):
+        box, label = (4 + index, 6, width - 10, height - 3 - index), index % 3
+        image = paint(height, width, box, label)
+        fields = {"name": f"{index}.png", "image_id": 100 + index, "labels": np.array([label])}
+        samples.append(make_sample(height, width, [box], read_image=image.copy, **fields))
+    return Dataset(samples=samples, class_names=names, category_ids=category_ids)

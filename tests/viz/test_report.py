@@ -1,0 +1,83 @@
+import dataclasses
+import html.parser
+
+import numpy as np
+
+from autoassign_jax import CenterPrior, InputError, Prediction
+from autoassign_jax.inference.metrics import coco_results, score_results
+from autoassign_jax.viz.curves import training_curves
+from autoassign_jax.viz.report import write_report
+from tests.inference.finder import make_detector, rectangles
+
+NAMES = ("<script>", "$x$ =1+1", "猫", "unused")
+HISTORY = [
+    {"step": 1, "loss": 3.0, "loss_pos": 2.0, "lr": 0.1, "images_per_second": 5.0},
+    {"step": 2, "loss": None, "loss_pos": float("inf"), "lr": 0.1},
+    {"step": 3, "loss": 1.0, "loss_pos": 0.5, "AP": 0.25, "AP50": 0.5},
+]
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def all(self, tag):
+        return [attributes for name, attributes in self.tags if name == tag]
+
+
+def report(path, dataset, predictions, prior, history=HISTORY):
+    detector = make_detector(dataset.class_names, dataset.category_ids)
+    detector.model.prior = CenterPrior(*(np.broadcast_to(x, (len(NAMES), 2)) for x in prior))
+    evaluation = score_results(dataset, coco_results(dataset, predictions))
+    write_report(
+        path,
+        history=history,
+        detector=detector,
+        dataset=dataset,
+        predictions=predictions,
+        evaluation=evaluation,
+    )
+    return Page(path)
+
+
+def test_the_page_needs_no_other_file_and_shows_names_as_text(tmp_path):
+    dataset = rectangles([(48, 64)] * 3, NAMES, (1, 2, 3, 4))
+    files = ('"><img src=x>.png', "\udcff.png", "<script>.png")
+    dataset = dataclasses.replace(
+        dataset, samples=[dataclasses.replace(s, name=name) for s, name in zip(dataset, files, strict=True)]
+    )
+    predictions = [Prediction(s.boxes, np.array([0.9]), s.labels % 2) for s in dataset]
+    page = report(tmp_path / "<b>" / "report.html", dataset, predictions, ([0.5, -1], [-1, 0.5]))
+
+    assert not page.all("script") and not page.all("b") and not page.all("link")
+    assert len(page.all("img")) == 5 and all(image["src"].startswith("data:") for image in page.all("img"))
+    assert {*NAMES, "AutoAssign: <b>", "0.50, -1.00", "1.00, 0.50"} <= set(page.texts)
+    assert page.texts[page.texts.index("$x$ =1+1") :][1:3] == ["1", "1.000"]
+    assert page.texts.index("Worst images") < page.texts.index("<script>.png: 0 found, 1 false, 1 missed")
+    assert page.texts.index("Worst images") > page.texts.index(f"{files[0]}: 1 found, 0 false, 0 missed")
+    assert [float(page.all("ellipse")[0][key]) for key in ("cx", "cy", "rx", "ry")] == [0.25, -0.5, 0.5, 0.25]
+
+
+def test_a_run_with_nothing_to_show_still_gets_a_page(tmp_path):
+    def broken():
+        raise InputError("Cannot read <it>.")
+
+    dataset = rectangles([(48, 64)], NAMES, (1, 2, 3, 4))
+    dataset = dataclasses.replace(dataset, samples=[dataclasses.replace(dataset[0], read_image=broken)])
+    nothing = Prediction(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
+    page = report(tmp_path / "report.html", dataset, [nothing], (0, np.inf), history=[])
+    assert {"Cannot read <it>.", "flat"} <= set(page.texts) and not page.all("ellipse")
+
+
+def test_a_skipped_step_leaves_a_gap_in_the_curves():
+    losses, aps, *_ = training_curves(HISTORY).axes
+    assert [line.get_ydata().tolist() for line in losses.lines] == [[3, None, 1], [2, None, 0.5]]
+    assert [line.get_xydata().tolist() for line in aps.lines] == [[[3, 0.25]], [[3, 0.5]]]
