@@ -30,6 +30,8 @@ PYTORCH_PIXELS = PixelStatistics(bgr=False, mean=(123.675, 116.28, 103.53), std=
 class BackboneConfig(Validated):
     """A ResNet, or a network of your own."""
 
+    _prefix = "model.backbone."
+
     weights: str | None = RECIPE_BACKBONE
     """A Hugging Face hub name, a URL or a file. None starts from random weights, with GroupNorm in
     place of frozen batch norm and nothing frozen."""
@@ -45,7 +47,7 @@ class BackboneConfig(Validated):
     """Replaces the ResNet: `build(rngs)` returns an NNX module that maps normalised images to three
     feature maps, of strides 8, 16 and 32. Needs `weights=None`."""
 
-    def check(self) -> None:
+    def _check(self) -> None:
         require(
             self.build is None or self.weights is None,
             "model.backbone.build loads its own weights: set model.backbone.weights to None.",
@@ -66,6 +68,8 @@ class BackboneConfig(Validated):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig(Validated):
     """The network: backbone, feature pyramid and head."""
+
+    _prefix = "model."
 
     num_classes: int = positive(80)
     """Training sets this from the data set."""
@@ -92,7 +96,7 @@ class ModelConfig(Validated):
     dtype: Literal["float32", "bfloat16"] = "float32"
     """What the network computes in. Parameters, outputs and the loss are always float32."""
 
-    def check(self) -> None:
+    def _check(self) -> None:
         require(
             self.channels % self.norm_groups == 0,
             f"model.channels ({self.channels}) must be a multiple of model.norm_groups ({self.norm_groups}).",
@@ -102,6 +106,8 @@ class ModelConfig(Validated):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossConfig(Validated):
     """The loss. docs/method.md has the equations, and the signatures of the replaceable terms."""
+
+    _prefix = "loss."
 
     pos_weight: float = at_least(0.25, 0)
     neg_weight: float = at_least(0.75, 0)
@@ -134,6 +140,8 @@ class LossConfig(Validated):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodeConfig(Validated):
     """From the head's maps to detections."""
+
+    _prefix = "decode."
 
     score_threshold: float = between(0.05, 0, 1)
     """A candidate's class probability, before objectness, must be above this."""

@@ -5,13 +5,15 @@ from typing import Literal
 
 from autoassign_jax.config.data import DataConfig
 from autoassign_jax.config.model import DecodeConfig, LossConfig, ModelConfig
-from autoassign_jax.config.validation import Validated, at_least, between, positive
+from autoassign_jax.config.validation import Validated, at_least, between, non_empty, positive, such_that
 from autoassign_jax.errors import require
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Validated):
     """The update rule."""
+
+    _prefix = "optimizer."
 
     name: Literal["sgd", "adamw"] = "sgd"
     learning_rate: float = positive(0.01)
@@ -32,6 +34,8 @@ class OptimizerConfig(Validated):
 class ScheduleConfig(Validated):
     """How long training lasts, and the learning rate on the way."""
 
+    _prefix = "schedule."
+
     epochs: int = positive(12)
     steps: int | None = positive(None)
     """Train for so many steps instead, with the warm-up and the drops rescaled."""
@@ -44,20 +48,20 @@ class ScheduleConfig(Validated):
     """Rescaling never shortens the warm-up below this."""
     warmup_start_factor: float = between(0.001, 0, 1)
     decay: Literal["drops", "cosine"] = "drops"
-    drops: tuple[float, ...] = (8 / 12, 11 / 12)
+    drops: tuple[float, ...] = such_that(
+        (8 / 12, 11 / 12),
+        lambda drops: all(0 < drop <= 1 for drop in drops),
+        "fractions of the run, above 0 and at most 1",
+    )
     """The fractions of the run after which the rate is multiplied by `drop_factor`."""
     drop_factor: float = between(0.1, 0, 1)
-
-    def check(self) -> None:
-        require(
-            all(0 < fraction <= 1 for fraction in self.drops),
-            f"schedule.drops are fractions of the run, above 0 and at most 1, not {self.drops}.",
-        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RuntimeConfig(Validated):
     """How a run is carried out. These may change when it resumes."""
+
+    _prefix = "runtime."
 
     micro_batch_size: int | None = positive(None)
     """Images that a device works on at once. None picks what fits in memory."""
@@ -84,7 +88,7 @@ class RuntimeConfig(Validated):
     peer_timeout_seconds: int = positive(100)
     """A process exits when another has been silent for this long."""
 
-    def check(self) -> None:
+    def _check(self) -> None:
         flags = self.coordinator, self.num_processes, self.process_id
         require(
             flags.count(None) in (0, 3) and (self.process_id or 0) < (self.num_processes or 1),
@@ -97,12 +101,12 @@ class RuntimeConfig(Validated):
 class Config(Validated):
     """Everything that defines a training run. The defaults are the reference recipe's."""
 
-    out: str = "runs/autoassign"
+    out: str = non_empty("runs/autoassign")
     """The run folder."""
     seed: int = between(0, 0, 2**31 - 1)
     batch_size: int = positive(16)
     """Images per step, over all devices."""
-    init_from: str | None = None
+    init_from: str | None = non_empty(None)
     """Start from this trained detector: a run folder, a saved model or an mmdetection .pth."""
     keep: Literal["last", "best"] = "last"
     """Which weights become the saved model: the last, or those with the best validation AP."""

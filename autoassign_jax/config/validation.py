@@ -14,40 +14,49 @@ from autoassign_jax.errors import InputError, require
 
 def between(default: Any, low: float, high: float) -> Any:
     """A field whose value lies in [low, high], or is None."""
-    return _field(default, lambda value: low <= value <= high, f"between {low:g} and {high:g}")
+    return such_that(default, lambda value: low <= value <= high, f"between {low:g} and {high:g}")
 
 
 def at_least(default: Any, low: float) -> Any:
     """A field whose value is `low` or more, or None."""
-    return _field(default, lambda value: value >= low, f"at least {low:g}")
+    return such_that(default, lambda value: value >= low, f"at least {low:g}")
 
 
 def positive(default: Any) -> Any:
     """A field whose value is above 0, or None."""
-    return _field(default, lambda value: value > 0, "above 0")
+    return such_that(default, lambda value: value > 0, "above 0")
 
 
-def _field(default: Any, allows: typing.Callable[[Any], bool], wording: str) -> Any:
+def non_empty(default: Any) -> Any:
+    """A field whose text is not empty, or None."""
+    return such_that(default, bool, "text that is not empty")
+
+
+def such_that(default: Any, allows: typing.Callable[[Any], bool], wording: str) -> Any:
+    """A field whose value `allows` accepts, or None. `wording` completes "... must be"."""
     return dataclasses.field(default=default, metadata={"range": (allows, wording)})
 
 
 class Validated:
     """Base of the config dataclasses. Lists become tuples and paths strings, so that configs hash."""
 
+    _prefix: typing.ClassVar[str] = ""
+    """Where the class sits in a `Config`, so that a message names a field as its flag does."""
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(typing.cast(Any, self)):
-            where, value = f"{type(self).__name__}.{field.name}", getattr(self, field.name)
+            where, given = self._prefix + field.name, getattr(self, field.name)
             try:
-                value = _as_type(value, field.type)
+                value = _as_type(given, field.type)
             except TypeError:
-                raise InputError(f"{where} must be {_describe(field.type)}, not {value!r}.") from None
+                raise InputError(f"{where} must be {_describe(field.type)}, not {given!r}.") from None
             if "range" in field.metadata and value is not None:
                 allows, wording = field.metadata["range"]
-                require(allows(value), f"{where} must be {wording}, not {value!r}.")
+                require(allows(value), f"{where} must be {wording}, not {given!r}.")
             object.__setattr__(self, field.name, value)
-        self.check()
+        self._check()
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Raise `InputError` where fields contradict each other."""
 
 
@@ -59,7 +68,9 @@ def _as_type(value: Any, hint: Any) -> Any:
         hints = arguments[:1] * len(value) if arguments[-1] is Ellipsis else arguments
         if len(hints) == len(value):
             return tuple(map(_as_type, value, hints))
-    if (origin is Literal and value in arguments) or (origin is collections.abc.Callable and callable(value)):
+    if origin is Literal and value in arguments:
+        return arguments[arguments.index(value)]  # NumPy's 50 equals Python's, but JSON cannot store it
+    if origin is collections.abc.Callable and callable(value):
         return value
     if hint in (int, float):
         kind = numbers.Integral if hint is int else numbers.Real
@@ -81,4 +92,4 @@ def _describe(hint: Any) -> str:
     if origin is not None:
         return "a function" if origin is collections.abc.Callable else f"a {hint}"
     plain = {int: "a whole number", float: "a finite number", str: "text", bool: "True or False"}
-    return plain.get(hint, f"a {hint.__name__}")
+    return plain.get(hint, f"made with {hint.__name__}(...)")
