@@ -1,9 +1,21 @@
-"""Inputs for the loss: mmdetection's recorded cases, and random ones."""
+"""Inputs for the loss, recorded from mmdetection or random, and the call that the tests share."""
 
+import jax
 import numpy as np
 
-from autoassign_jax import CenterPrior, HeadOutputs, Targets
+from autoassign_jax import CenterPrior, HeadOutputs, LossConfig, Targets, autoassign_loss
 from autoassign_jax.structures import STRIDES
+
+
+@jax.jit(static_argnums=2)
+def gradients_and_losses(inputs, targets, config=LossConfig(), normalizers=None):
+    """`inputs` are the head outputs and the prior."""
+
+    def total(inputs):
+        losses = autoassign_loss(*inputs, targets, config, normalizers=normalizers)
+        return losses.total, losses
+
+    return jax.grad(total, has_aux=True)(inputs)
 
 
 def recorded(case, prefix=""):

@@ -6,25 +6,18 @@ import jax
 import numpy as np
 import pytest
 
-from autoassign_jax import LossConfig, autoassign_loss
-from tests.losses.cases import recorded, recorded_targets
+from autoassign_jax import LossConfig
+from tests.losses.cases import gradients_and_losses, recorded, recorded_targets
+from tests.losses.plain import plain_loss
 
-SUBSET = sorted((Path(__file__).parents[1] / "golden").glob("loss_*.npz"))
-
-
-@jax.jit(static_argnums=2)
-def losses_and_gradients(inputs, targets, config):
-    def total(inputs):
-        losses = autoassign_loss(*inputs, targets, config)
-        return losses.total, losses
-
-    return jax.grad(total, has_aux=True)(inputs)
+GOLDEN = Path(__file__).parents[1] / "golden"
+SUBSET = sorted(GOLDEN.glob("loss_*.npz"))
 
 
 def check(path):
     case = np.load(path)
     config = LossConfig(force_topk=bool(case["force_topk"]))
-    grads, losses = losses_and_gradients(recorded(case), recorded_targets(case), config)
+    grads, losses = gradients_and_losses(recorded(case), recorded_targets(case), config)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves((losses, grads))), path.name
     if case["values_trusted"]:
         expected = [case[f"loss_{name}"] for name in losses._fields]
@@ -47,3 +40,10 @@ def test_every_recorded_case_matches_mmdetection(shared):
     assert paths
     for path in paths:
         check(path)
+
+
+@pytest.mark.parametrize("name", ["typical", "learned_prior", "same_class_overlap"])
+def test_the_plain_loss_that_other_tests_trust_matches_mmdetection(name):
+    case = np.load(GOLDEN / f"loss_{name}.npz")
+    expected = [case[f"loss_{term}"] for term in ("pos", "neg", "center")]
+    np.testing.assert_allclose(plain_loss(*recorded(case), recorded_targets(case)), expected, rtol=1e-5)
