@@ -1,0 +1,51 @@
+"""Every public name is promised for good, so none may appear or vanish by accident."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import autoassign_jax
+
+PROMISED = """
+    Assignment AugmentConfig AutoAssign BackboneConfig CenterPrior Config DataConfig Dataset DecodeConfig
+    Detections Detector GuardReport HeadOutputs InputError LossConfig Losses ModelConfig Normalizers
+    OptimizerConfig OutOfMemoryError OutOfMemoryWarning Prediction ResizeConfig RuntimeConfig Sample
+    ScheduleConfig Targets TrainResult TrainingError assign autoassign_loss decode draw_assignment draw_boxes
+    generate_scenes is_out_of_memory load_config loss_normalizers oom_guard open_dataset train
+""".split()  # noqa: SIM905
+
+
+def test_the_package_and_its_stub_offer_exactly_the_promised_names():
+    stub = Path(autoassign_jax.__file__).with_suffix(".pyi").read_text()
+    assert sorted(re.findall(r"import (\w+) as \1$", stub, re.MULTILINE)) == PROMISED
+    assert autoassign_jax.__all__ == dir(autoassign_jax) == PROMISED
+
+
+def test_every_name_imports_and_has_a_docstring():
+    for name in PROMISED:
+        value = getattr(autoassign_jax, name)
+        assert callable(value), name
+        assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name
+
+
+def test_another_name_is_an_import_error():
+    with pytest.raises(ImportError, match="cannot import name 'Trainer'"):
+        from autoassign_jax import Trainer  # noqa: F401
+
+
+def test_configs_load_no_jax_and_the_guard_nothing_else():
+    code = """
+import sys, autoassign_jax
+heavy = {"jax", "flax", "optax", "orbax", "cv2", "PIL", "matplotlib", "grain", "tensorflow_datasets"}
+autoassign_jax.load_config("autoassign_1x")
+print(sorted(heavy & set(sys.modules)))
+autoassign_jax.oom_guard
+print(sorted(heavy & set(sys.modules)))
+"""
+    output = subprocess.run(
+        [sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+    assert output.splitlines() == ["[]", "['jax']"]
