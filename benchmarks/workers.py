@@ -35,7 +35,9 @@ def serve(jobs: Mapping[str, Callable[..., Job]]) -> None:
         started = time.perf_counter()
         value = job()
         seconds = time.perf_counter() - started
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+            2**20 if sys.platform == "darwin" else 2**10
+        )
         print(json.dumps([seconds, peak, value]), flush=True)
 
 

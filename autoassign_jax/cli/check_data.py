@@ -2,10 +2,8 @@
 
 import dataclasses
 import hashlib
-import io
 import json
 import logging
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -54,8 +52,6 @@ def main(argv: Sequence[str]) -> int:
     from autoassign_jax.data.problems import printable, summarize
     from autoassign_jax.data.survey import survey
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a class name's letters
-        sys.stdout.reconfigure(errors="backslashreplace")
     config = load_config(arguments.config).data
     found = survey(detect(arguments.path, arguments.images), arguments.split, config)
     sheet = _draw_sheet(found, arguments.sheet)

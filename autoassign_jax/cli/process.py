@@ -1,6 +1,7 @@
 """Settings for the whole process. The command line may make them; importing the library makes none."""
 
 import ctypes
+import io
 import logging
 import os
 import platform
@@ -8,7 +9,10 @@ import sys
 
 from autoassign_jax.files import cache_directory
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MALLOC_SETTINGS = ((_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 512 * 2**20))
+"""Freed memory is kept, since every page that is given back faults again in the next step. Blocks of 512 MiB
+are not: a small allocation in the hole that one leaves would make the next take as much memory again."""
 
 
 class _StderrHandler(logging.Handler):
@@ -23,16 +27,18 @@ class _StderrHandler(logging.Handler):
 
 
 def show_log() -> None:
-    """Print the package's log on stderr."""
+    """Print the package's log on stderr. A name that the terminal cannot show is escaped."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("autoassign_jax")
     logger.handlers, logger.propagate = [_StderrHandler()], False
     logger.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of each error it raises
 
 
 def tune_process() -> None:
     """Keep compiled programs between runs, and freed memory between steps. Call it before importing JAX."""
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_directory() / "compiled"))
-    # XLA allocates a step's gigabytes anew each time. Given back to the system, every page would fault again.
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        for option, value in ((_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1), (_M_TRIM_THRESHOLD, -1)):
+        for option, value in _MALLOC_SETTINGS:
             ctypes.CDLL(None).mallopt(option, value)

@@ -45,7 +45,7 @@ def sum_over_boxes(term: Term, per_class: PyTree, shared: PyTree, chunks: Target
     """The sum of `term(per_class[label], shared, box)` over the real boxes, with its gradient."""
 
     def add(total: Array, chunk: Targets) -> Array:
-        return total + _chunk_sum(term, _rows(per_class, chunk), shared, chunk)
+        return _add_rows(total, _for_each_box(term, per_class, shared, chunk))
 
     return fold_chunks(add, jnp.float32(0), chunks)
 
@@ -57,11 +57,11 @@ def _sum_over_boxes_jvp(term: Term, primals: Any, tangents: Any) -> tuple[Array,
 
     def add(carry: Any, chunk: Targets) -> Any:
         total, class_grads, shared_grads = carry
-        value, (by_row, by_shared) = jax.value_and_grad(_chunk_sum, (1, 2))(
-            term, _rows(per_class, chunk), shared, chunk
+        values, (by_row, by_shared) = _for_each_box(
+            jax.value_and_grad(term, (0, 1)), per_class, shared, chunk
         )
         class_grads = jax.tree.map(lambda grad, rows: grad.at[chunk.labels].add(rows), class_grads, by_row)
-        return total + value, class_grads, jax.tree.map(jnp.add, shared_grads, by_shared)
+        return _add_rows(total, values), class_grads, jax.tree.map(_add_rows, shared_grads, by_shared)
 
     zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), per_class, shared))
     total, *grads = fold_chunks(add, zeros, chunks)
@@ -69,11 +69,16 @@ def _sum_over_boxes_jvp(term: Term, primals: Any, tangents: Any) -> tuple[Array,
     return total, sum(((grad * tangent).sum() for grad, tangent in pairs), jnp.float32(0))
 
 
-def _rows(per_class: PyTree, chunk: Targets) -> PyTree:
-    return jax.tree.map(lambda x: x[chunk.labels], per_class)
+def _for_each_box(function: Callable[..., T], per_class: PyTree, shared: PyTree, chunk: Targets) -> T:
+    """The results for a chunk's boxes, stacked. Those of empty slots are 0, whatever a user's term gives."""
+
+    def one_box(box: Array, label: Array, valid: Array) -> T:
+        results = function(jax.tree.map(lambda x: x[label], per_class), shared, box)
+        return jax.tree.map(lambda x: jnp.where(valid, x, 0), results)
+
+    return jax.vmap(one_box)(*chunk)
 
 
-def _chunk_sum(term: Term, rows: PyTree, shared: PyTree, chunk: Targets) -> Float[Array, ""]:
-    # Empty slots repeat the first box: a user's term need not be finite for a box of no size.
-    boxes = jnp.where(chunk.valid[:, None], chunk.boxes, chunk.boxes[:1])
-    return jnp.where(chunk.valid, jax.vmap(term, (0, None, 0))(rows, shared, boxes), 0).sum()
+def _add_rows(total: Array, rows: Array) -> Array:
+    """Written out, since XLA:CPU is many times slower at a reduction over so short an axis."""
+    return sum(rows, total)

@@ -13,6 +13,7 @@ from autoassign_jax.errors import require
 from autoassign_jax.losses import equations
 from autoassign_jax.losses.loops import fold_chunks, in_chunks, sum_over_boxes
 from autoassign_jax.losses.points import PointOutputs, Points, at_points, grid_points, level_shapes
+from autoassign_jax.ops.barriers import cpu_barrier
 from autoassign_jax.structures import STRIDES, CenterPrior, HeadOutputs, Losses, Targets
 
 Scalar = Float[Array, ""]
@@ -44,15 +45,18 @@ def autoassign_loss(
     check_shapes(outputs, prior, targets)
     points, prior = grid_points(level_shapes(outputs)), _in_float32(prior)
 
-    def image_sums(image: tuple[PointOutputs, Targets]) -> tuple[Scalar, Scalar, Scalar]:
+    def per_image(image: tuple[PointOutputs, Targets]) -> tuple[Array, Array, Array]:
         outputs, chunks = image[0], in_chunks(image[1], config.boxes_per_chunk)
         return (
             _positive_sum(outputs, prior, points, chunks, config),
-            _negative_sum(outputs, prior, points, chunks, config),
+            _negative_weights(outputs, prior, points, chunks, config),
             _prior_mass(prior, points, chunks, config),
         )
 
-    pos, neg, mass = jax.lax.map(image_sums, (at_points(outputs, points), targets))
+    found = at_points(outputs, points)
+    pos, weights, mass = jax.lax.map(per_image, (found, targets))
+    scores = jax.nn.sigmoid(found.cls_logits) * jax.nn.sigmoid(found.objectness_logits)[:, None]
+    neg = jax.vmap(functools.partial(equations.negative_term, config=config))(cpu_barrier(scores), weights)
     counts = jnp.count_nonzero(targets.valid, axis=1).astype(jnp.float32)
     center = jnp.where(mass > 0, counts / jnp.maximum(mass, config.epsilon), 0)
     if normalizers is None:
@@ -116,9 +120,9 @@ def _positive_sum(
     return sum_over_boxes(term, (outputs.cls_logits, prior), shared, chunks)
 
 
-def _negative_sum(
+def _negative_weights(
     outputs: PointOutputs, prior: CenterPrior, points: Points, chunks: Targets, config: LossConfig
-) -> Scalar:
+) -> Float[Array, "classes points"]:
     boxes, prior = jax.lax.stop_gradient((outputs.boxes, prior))
     ious = best_iou(boxes, chunks)
 
@@ -134,9 +138,7 @@ def _negative_sum(
             weights = jax.lax.dynamic_update_index_in_dim(weights, row, label, axis=0)
         return weights
 
-    weights = fold_chunks(paint, jnp.ones_like(outputs.cls_logits), chunks)
-    scores = jax.nn.sigmoid(outputs.cls_logits) * jax.nn.sigmoid(outputs.objectness_logits)[None]
-    return equations.negative_term(scores, weights, config).sum()
+    return fold_chunks(paint, jnp.ones_like(outputs.cls_logits), chunks)
 
 
 def _prior_mass(prior: CenterPrior, points: Points, chunks: Targets, config: LossConfig) -> Scalar:

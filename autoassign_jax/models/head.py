@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.models.initializers import constant, normal
 from autoassign_jax.models.layers import Conv, GroupNorm, Map, add_bias, relu
+from autoassign_jax.ops.barriers import recomputed
 from autoassign_jax.ops.conv import conv2d
 from autoassign_jax.structures import STRIDES, HeadOutputs
 
@@ -48,7 +48,7 @@ class Head(nnx.Module):
     def __call__(self, levels: Sequence[Map], *, remat: bool = False) -> HeadOutputs:
         def tower(layers: Sequence[TowerLayer], x: Sequence[Map]) -> Sequence[Map]:
             for layer in layers:
-                x = jax.checkpoint(layer.__call__)(x) if remat else layer(x)
+                x = recomputed(layer, x) if remat else layer(x)
             return x
 
         logits = _predict([self.classes], tower(self.class_tower, levels))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from autoassign_jax.config.model import Convolution
 from autoassign_jax.models.initializers import constant
+from autoassign_jax.ops.barriers import cpu_barrier
 from autoassign_jax.ops.conv import conv2d
 from autoassign_jax.ops.group_norm import group_norm
 
@@ -85,4 +86,7 @@ def relu(x: Map) -> Map:
     return jnp.maximum(x, 0)
 
 
-relu.defjvps(lambda tangent, output, _: jnp.where(output > 0, tangent, 0))
+@relu.defjvp
+def _relu_jvp(primals: tuple[Map], tangents: tuple[Map]) -> tuple[Map, Map]:
+    output = cpu_barrier(relu(*primals))  # or XLA keeps the input too, to compute the output again
+    return output, jnp.where(output > 0, *tangents, 0)

@@ -9,6 +9,7 @@ from flax import nnx
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.models.initializers import normal
 from autoassign_jax.models.layers import Conv, FrozenBatchNorm, GroupNorm, Map, relu
+from autoassign_jax.ops.barriers import recomputed
 
 BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 BOTTLENECK_DEPTHS = (50, 101)
@@ -95,7 +96,7 @@ class ResNet(nnx.Module):
         features = []
         for blocks in self.stages:
             for block in blocks:
-                x = jax.checkpoint(block.__call__)(x) if remat else block(x)
+                x = recomputed(block, x) if remat else block(x)
             features.append(x)
         return features[1:]
 

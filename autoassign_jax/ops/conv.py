@@ -15,7 +15,8 @@ from jaxtyping import Array, Float
 
 from autoassign_jax.config.model import Convolution
 from autoassign_jax.ops import winograd
-from autoassign_jax.ops.windows import Maps, materialized, windows
+from autoassign_jax.ops.barriers import barrier
+from autoassign_jax.ops.windows import Maps, windows
 
 Kernel = Float[Array, "size size inputs outputs"]
 
@@ -65,9 +66,10 @@ def _cpu_forward(maps: Maps, kernel: Kernel, stride: int) -> Maps:
 
 
 def _cpu_backward(maps: Maps, kernel: Kernel, grads: Maps, stride: int) -> tuple[Maps, Kernel]:
+    # Without the barrier, XLA puts the kernel's gradient off to the end, and holds its inputs till then.
     if winograd.pays_off(maps, kernel, stride):
-        return winograd.backward(maps, kernel, grads)
-    return _transposed(_by_patches, maps, kernel, grads, stride)
+        return barrier(winograd.backward(maps, kernel, grads))
+    return barrier(_transposed(_by_patches, maps, kernel, grads, stride))
 
 
 def _transposed(conv: Callable[..., Maps], maps: Maps, kernel: Kernel, grads: Maps, stride: int) -> Any:
@@ -76,10 +78,8 @@ def _transposed(conv: Callable[..., Maps], maps: Maps, kernel: Kernel, grads: Ma
 
 def _on_platform(cpu: Callable[..., Any], native: Callable[..., Any], method: str, *arguments: Any) -> Any:
     def in_float32(*arguments: Any) -> Any:  # CPUs gain nothing from less, and Winograd needs the digits
-        wide = jax.tree.map(
-            lambda x: materialized(x.astype(jnp.promote_types(x.dtype, "float32"))), arguments
-        )
-        result = cpu(*wide)
+        wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), arguments)
+        result = cpu(*barrier(wide))
         return jax.tree.map(lambda x, like: x.astype(like.dtype), result, jax.eval_shape(native, *arguments))
 
     if method == "matmul":

@@ -3,11 +3,11 @@
 One gather with constant indices compiles faster, and runs faster, than a slice per window position.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int
+
+from autoassign_jax.ops.barriers import barrier
 
 Maps = list[Float[Array, "batch _h _w channels"]]
 
@@ -28,8 +28,9 @@ def windows(
         indices.append(views[:, :height:step, :width:step].reshape(-1, size * size))
         offset += batch * height * width
     index = np.concatenate(indices) if window_major else np.concatenate(indices).T
-    rows = materialized(jnp.concatenate([x.reshape(-1, x.shape[-1]) for x in maps]))
-    return materialized(jnp.where((index >= 0)[..., None], _take(rows, np.maximum(index, 0)), 0))
+    # A reshape that is fused into a gather makes it divide to find each element, and run far slower.
+    rows = barrier(jnp.concatenate([x.reshape(-1, x.shape[-1]) for x in maps]))
+    return barrier(jnp.where((index >= 0)[..., None], _take(rows, np.maximum(index, 0)), 0))
 
 
 def stitch(tiles: Float[Array, "positions tiles channels"], like: Maps, *, size: int) -> Maps:
@@ -44,19 +45,6 @@ def stitch(tiles: Float[Array, "positions tiles channels"], like: Maps, *, size:
         maps.append(_take(rows, index.astype(np.int32).ravel()).reshape(batch, height, width, -1))
         offset += batch * down * across
     return maps
-
-
-def materialized(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """`x`, computed in its own shape before anything reads it.
-
-    XLA:CPU otherwise fuses a later reshape into the loop that makes `x`. That loop then divides to find
-    each element's place, and no longer runs along the channels. It does not fuse across a call.
-    """
-    with set_xla_metadata(inlineable="false"):
-        return _identity(x)
-
-
-_identity = jax.jit(lambda x: x)
 
 
 def _take(rows: Float[Array, "rows channels"], index: Int[np.ndarray, "*shape"]) -> Array:

@@ -1,4 +1,4 @@
-"""Watching the steps: their numbers go to the history and the progress bar, and a divergence stops the run."""
+"""Watching the steps: their numbers go to the history and the progress bar; a divergence stops the run."""
 
 import contextlib
 import datetime
@@ -30,7 +30,7 @@ SMOOTHING = 0.1
 
 
 class Monitor:
-    """Collects each step's metrics without waiting for the device, until `flush` asks for them."""
+    """Collects each step's metrics without waiting for the device, until `collect` asks for them."""
 
     def __init__(self, folder: Path, schedule: Schedule, plan: BatchPlan, start: int) -> None:
         self._schedule, self._plan = schedule, plan
@@ -86,7 +86,7 @@ class Monitor:
                 self.write({})
                 raise TrainingError(
                     f"The loss or its gradient was not finite in {self._skipped_in_a_row} steps in a row, up "
-                    f"to step {step}. None of them changed the weights, and metrics.jsonl names their images. "
+                    f"to step {step}. None of them changed the weights; metrics.jsonl names their images. "
                     "In a new --out, try a lower optimizer.learning_rate, a longer schedule.warmup_steps or "
                     "optimizer.clip_norm, and look at the data with `autoassign check-data`."
                 )

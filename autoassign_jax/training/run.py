@@ -110,8 +110,8 @@ def open_run(config: Config) -> Iterator[Run]:
             yield run
         except OSError as error:
             raise TrainingError(
-                f"The run in {folder} cannot go on: {error}. Its checkpoints are intact. If the disk is full, "
-                "make room; the same command then goes on."
+                f"The run in {folder} cannot go on: {error}. Its checkpoints are intact. If the disk is "
+                "full, make room; the same command then goes on."
             ) from error
 
 

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.config.training import Config
 from autoassign_jax.structures import Batch, Targets
+from autoassign_jax.training.free_memory import release_freed_memory
 from autoassign_jax.training.hosts import training_devices
 from autoassign_jax.training.optimizer import initial_state
 from autoassign_jax.training.state import TrainState, from_host
@@ -20,6 +21,9 @@ from autoassign_jax.training.step import AXIS, MemoryPlan, StepMetrics, make_ste
 from autoassign_jax.weights.tensors import Tensors, bits_of, blank_model
 
 logger = logging.getLogger(__name__)
+
+_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+"""The default order runs independent operations side by side, and holds their inputs for longer."""
 
 
 class Stepper:
@@ -82,7 +86,9 @@ class Stepper:
         """The program for images padded to `shape`, with `boxes` slots each."""
         if (key := (*shape, boxes)) not in self._compiled:
             started = time.perf_counter()
-            self._compiled[key] = self.step.lower(*self.argument_shapes(shape, boxes)).compile()
+            options = _CPU_OPTIONS if self.platform == "cpu" else None
+            self._compiled[key] = self.step.lower(*self.argument_shapes(shape, boxes)).compile(options)
+            release_freed_memory()
             logger.info("The step for %d x %d is ready, after %.0f s.", *shape, time.perf_counter() - started)
         return self._compiled[key]
 

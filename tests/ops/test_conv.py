@@ -1,0 +1,51 @@
+"""The convolution by matrix products, against XLA's own."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from autoassign_jax.ops.conv import conv2d
+
+
+def plain(maps, kernel, stride):
+    padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    return [jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, layout) for x in maps]
+
+
+def values_and_gradients(conv, maps, kernel):
+    outputs, backward = jax.vjp(conv, maps, kernel)
+    rng = np.random.default_rng(1)
+    return outputs, backward([rng.standard_normal(x.shape).astype(x.dtype) for x in outputs])
+
+
+@pytest.mark.slow
+@settings(max_examples=20)
+@given(
+    shapes=st.lists(st.tuples(st.integers(1, 41), st.integers(1, 41)), min_size=1, max_size=2),
+    batch=st.integers(1, 3),
+    size=st.sampled_from([3, 1, 3, 7]),
+    stride=st.sampled_from([1, 2, 1, 3]),
+    channels=st.tuples(st.integers(1, 19), st.integers(1, 19)),
+)
+@example(shapes=[(25, 42), (13, 21), (1, 2)], batch=2, size=3, stride=1, channels=(256, 5))  # Winograd
+@example(shapes=[(3, 203)], batch=1, size=3, stride=1, channels=(1, 7))
+def test_values_and_both_gradients_match(shapes, batch, size, stride, channels):
+    rng = np.random.default_rng(0)
+    maps = [rng.standard_normal((batch, *shape, channels[0]), np.float32) for shape in shapes]
+    kernel = rng.standard_normal((size, size, *channels), np.float32)
+    got, want = (
+        jax.jit(values_and_gradients, static_argnums=0)(conv, maps, kernel)
+        for conv in (lambda *x: conv2d(*x, stride=stride, method="matmul"), lambda *x: plain(*x, stride))
+    )
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=2e-5 * abs(b).max(), strict=True)
+
+
+@pytest.mark.parametrize("method", ["auto", "xla", "matmul"])
+def test_bfloat16_maps_stay_so_and_the_kernels_gradient_is_float32(method):
+    maps, kernel = [jnp.ones((1, 32, 32, 4), "bfloat16")], jnp.ones((3, 3, 4, 4))
+    shapes = jax.eval_shape(lambda: values_and_gradients(lambda *x: conv2d(*x, method=method), maps, kernel))
+    assert [x.dtype.name for x in jax.tree.leaves(shapes)] == ["bfloat16", "bfloat16", "float32"]
