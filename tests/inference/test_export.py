@@ -1,0 +1,174 @@
+"""Each export is run by what it is meant for, and compared with the model here."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from autoassign_jax import DecodeConfig, Detections, InputError, decode
+from autoassign_jax.cli import export
+from autoassign_jax.inference.export_mmdet import export_mmdet
+from autoassign_jax.weights.saved import load_model, save_model
+from autoassign_jax.weights.tensors import tensors_of
+from tests.weights.detectors import GOLDEN, OwnBackbone, assert_same_tensors, padded, tiny_detector
+
+ROOT = Path(__file__).parents[2]
+IMAGE = np.load(GOLDEN / "tiny_pytorch.npz")["image"]
+SHAPE_FLAGS = ["--size", "96", "128", "--batch-size", "2"]
+
+RUN_STABLEHLO = """
+import sys, pathlib, jax, numpy as np
+exported = jax.export.deserialize(bytearray(pathlib.Path("out").read_bytes()))
+assert exported.platforms == ("cpu", "cuda", "tpu")
+np.savez("got.npz", *exported.call(*np.load("inputs.npz").values()))
+assert not {"autoassign_jax", "flax"} & set(sys.modules)
+"""
+RUN_MMDETECTION = """
+import mmdet_peer, numpy as np, torch
+from mmdet.apis import inference_detector, init_detector
+model = init_detector("out.pth.py", "out.pth", palette="random", device="cpu")
+model.load_state_dict(torch.load("out.pth")["state_dict"], strict=True)
+found = inference_detector(model, np.load("image.npy")[..., ::-1]).pred_instances
+np.savez("got.npz", found.bboxes, found.scores, found.labels, model.dataset_meta["classes"])
+"""
+
+
+def run(command, folder, **environment):
+    result = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def run_export(model, kind, out, *flags):
+    return export.main([str(model), "--format", kind, "--out", str(out), *flags])
+
+
+def detect(saved, images, sizes):
+    return jax.device_get(
+        jax.jit(lambda m, x, s: decode(m(x, s), s, saved.decode))(saved.model, images, sizes)
+    )
+
+
+def assert_same_detections(got, want):
+    assert want.valid.any()
+    np.testing.assert_array_equal(got.valid, want.valid, strict=True)
+    np.testing.assert_array_equal(got.labels, want.labels)
+    np.testing.assert_allclose(got.scores, want.scores, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(got.boxes, want.boxes, rtol=0, atol=1e-2)
+
+
+def assert_describes(metadata, saved):
+    assert metadata["class_names"] == list(saved.class_names)
+    assert metadata["category_ids"] == list(saved.category_ids)
+    assert metadata["input_shape"] == [2, 96, 128, 3] and metadata["resize"]["long_side"] == 1333
+
+
+@pytest.fixture(scope="module")
+def saved():
+    """So few candidates that their limit binds, and that some slots stay empty."""
+    changes = {"class_names": ("<script>", "猫", "it's"), "category_ids": (7, "b", 0)}
+    saved = load_model(GOLDEN / "tiny_pytorch.pth")
+    return dataclasses.replace(saved, decode=DecodeConfig(candidates_per_level=30), **changes)
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    save_model(tmp_path / "model", saved)
+    return tmp_path / "model"
+
+
+@pytest.fixture(scope="module")
+def case(saved):
+    images = np.concatenate([padded(IMAGE), padded(IMAGE[::-1])])
+    inputs = {"images": images, "image_sizes": np.int32([[90, 117], [70, 100]])}
+    return inputs, detect(saved, *inputs.values())
+
+
+@pytest.mark.slow
+def test_stablehlo_gives_the_same_detections_without_this_package(saved, folder, case, tmp_path):
+    run_export(folder, "stablehlo", tmp_path / "out", *SHAPE_FLAGS)
+    np.savez(tmp_path / "inputs.npz", **case[0])
+    run([sys.executable, "-c", RUN_STABLEHLO], tmp_path, JAX_DEFAULT_MATMUL_PRECISION="highest")
+    assert_same_detections(Detections(*np.load(tmp_path / "got.npz").values()), case[1])
+    assert_describes(json.loads((tmp_path / "out.json").read_text()), saved)
+
+
+@pytest.mark.slow
+def test_onnx_gives_the_same_detections_in_onnxruntime(saved, folder, case, tmp_path, capfd):
+    onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
+    # In a process of its own, because the converter patches JAX.
+    command = ["-m", "autoassign_jax", "export", folder, "--format", "onnx", "--out", "out", *SHAPE_FLAGS]
+    assert len(run([sys.executable, *command], tmp_path).stderr.splitlines()) < 5
+    onnx.checker.check_model(tmp_path / "out", full_check=True)
+    session = onnxruntime.InferenceSession(tmp_path / "out", providers=["CPUExecutionProvider"])
+    assert "onnxruntime" not in capfd.readouterr().err
+    assert_same_detections(Detections(*session.run(Detections._fields, case[0])), case[1])
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert_describes({name: json.loads(text) for name, text in metadata.items()}, saved)
+
+
+def test_an_mmdetection_checkpoint_loads_here_as_the_same_detector(tmp_path):
+    saved = tiny_detector(norm_epsilon=1e-3)
+    save_model(tmp_path / "model", saved)
+    run_export(tmp_path / "model", "mmdet", tmp_path / "out.pth")
+    loaded = load_model(tmp_path / "out.pth")
+    assert loaded.description == saved.description
+    assert_same_tensors(tensors_of(loaded.model), tensors_of(saved.model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["model_small", "tiny_pytorch", "group_norm"])
+def test_mmdetection_gives_the_same_detections(name, shared, tmp_path):
+    if not (python := os.environ.get("AUTOASSIGN_MMDET_PYTHON")):
+        pytest.skip("needs $AUTOASSIGN_MMDET_PYTHON: a Python with benchmarks/reference/requirements.txt")
+    if name == "group_norm":
+        saved = tiny_detector(center_prior="shared")
+    else:
+        saved = load_model((GOLDEN if name == "tiny_pytorch" else shared("golden")) / f"{name}.pth")
+    unscaled = dataclasses.replace(saved.resize, short_side=90, long_side=117)
+    save_model(tmp_path / "model", dataclasses.replace(saved, resize=unscaled))
+    run_export(tmp_path / "model", "mmdet", tmp_path / "out.pth")
+    np.save(tmp_path / "image.npy", IMAGE)
+    run([python, "-B", "-c", RUN_MMDETECTION], tmp_path, PYTHONPATH=str(ROOT / "benchmarks" / "reference"))
+    boxes, scores, labels, names = np.load(tmp_path / "got.npz").values()
+    ours = detect(saved, padded(IMAGE), np.int32([IMAGE.shape[:2]]))
+    ours = Detections(*(field[ours.valid] for field in ours))
+    assert_same_detections(Detections(boxes, scores, labels, np.ones(len(boxes), bool)), ours)
+    assert tuple(names) == saved.class_names
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"objectness": False}, "without objectness"),
+        ({"center_prior": "none"}, "center_prior"),
+        ({"norm_groups": 4}, "4 groups in a backbone of width 2"),
+        ({"backbone.build": OwnBackbone}, "a backbone of your own"),
+    ],
+)
+def test_what_mmdetection_cannot_hold_is_refused(tmp_path, fields, message):
+    with pytest.raises(InputError, match=f"mmdetection cannot hold.*{message}"):
+        export_mmdet(tiny_detector(**fields), tmp_path / "out.pth", tmp_path / "out.py")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("kind", "out", "flags", "message"),
+    [
+        ("stablehlo", "out", ["--size", "0", "64"], "at least 1"),
+        ("onnx", "out", ["--batch-size", "0"], "at least 1"),
+        ("mmdet", "out", ["--size", "64", "64"], "leave out --size"),
+        ("mmdet", "model", [], "is a folder"),
+        ("stablehlo", "model/model", [], "would replace the model"),
+        ("mmdet", "model/model.json/out", [], "Cannot write"),
+    ],
+)
+def test_wrong_flags_are_refused(folder, tmp_path, kind, out, flags, message):
+    with pytest.raises(InputError, match=message):
+        run_export(folder, kind, tmp_path / out, *flags)
