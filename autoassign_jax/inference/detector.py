@@ -84,7 +84,7 @@ class Detector:
         batch_size = runner.batch_size if len(images) > 1 else 1
         results: dict[int, Prediction] = {}
         # Images wait, resized, until a batch of their shape is full: a long list is never in memory at once.
-        waiting = collections.defaultdict(list)
+        waiting: dict[tuple[int, int], list[tuple]] = collections.defaultdict(list)
 
         def run(shape: tuple[int, int]) -> None:
             places, originals, resized = zip(*waiting.pop(shape), strict=True)

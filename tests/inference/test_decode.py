@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from autoassign_jax import DecodeConfig, Detector, HeadOutputs, InputError, decode
+from autoassign_jax import DecodeConfig, Detector, HeadOutputs, InputError, ModelConfig, decode
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 SHAPES = ((6, 7), (3, 4), (2, 2), (1, 1), (1, 1))
@@ -44,9 +44,11 @@ def test_all_cases_match_mmdetection(shared):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_matches_mmdetection_from_pixels_to_detections(shared):
+@pytest.mark.parametrize("convolution", ["xla", "matmul"])
+def test_a_checkpoint_matches_mmdetection_from_pixels_to_detections(shared, convolution):
     case = np.load(shared("golden/model_small.npz"))
-    model = Detector.load(shared("golden/model_small.pth")).model
+    model = Detector.load(shared("golden/model_small.pth"), config=ModelConfig(convolution=convolution)).model
+    assert model.config.convolution == convolution
     images = np.pad(case["image"], [(0, -side % 32) for side in case["image"].shape[:2]] + [(0, 0)])[None]
     detect = jax.jit(lambda model, images, sizes: decode(model(images, sizes), sizes))
     assert_matches_reference(detect(model, images, case["image_shape"]), case)

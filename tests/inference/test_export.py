@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +11,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
-from autoassign_jax import DecodeConfig, Detections, InputError, decode
+from autoassign_jax import DecodeConfig, Detections, InputError, ResizeConfig, decode
 from autoassign_jax.cli import export
 from autoassign_jax.inference.export_mmdet import export_mmdet
 from autoassign_jax.weights.saved import load_model, save_model
@@ -20,21 +22,24 @@ from tests.weights.detectors import GOLDEN, OwnBackbone, assert_same_tensors, pa
 
 ROOT = Path(__file__).parents[2]
 IMAGE = np.load(GOLDEN / "tiny_pytorch.npz")["image"]
-SHAPE_FLAGS = ["--size", "96", "128", "--batch-size", "2"]
+UNSCALED = ResizeConfig(short_side=90, long_side=117)
 
-RUN_STABLEHLO = """
-import sys, pathlib, jax, numpy as np
-exported = jax.export.deserialize(bytearray(pathlib.Path("out").read_bytes()))
-assert exported.platforms == ("cpu", "cuda", "tpu")
-np.savez("got.npz", *exported.call(*np.load("inputs.npz").values()))
-assert not {"autoassign_jax", "flax"} & set(sys.modules)
+# The examples of the docs are the programs under test.
+OPEN_STABLEHLO, OPEN_ONNX, FROM_PHOTO, IN_MMDETECTION = re.findall(
+    r"^```py.*?\n(.*?)^```", (ROOT / "docs/export.md").read_text("utf-8"), re.MULTILINE | re.DOTALL
+)
+RUN_EXPORTED = f"""
+{FROM_PHOTO}
+import sys
+np.savez("photo.npz", boxes, scores, labels, valid)
+np.savez("got.npz", *run(*np.load("inputs.npz").values()))
+np.save("about.npy", json.dumps(about))
+assert not set(sys.modules).intersection(["autoassign_jax", "flax"])
 """
-RUN_MMDETECTION = """
+RUN_MMDETECTION = f"""
 import mmdet_peer, numpy as np, torch
-from mmdet.apis import inference_detector, init_detector
-model = init_detector("out.pth.py", "out.pth", palette="random", device="cpu")
-model.load_state_dict(torch.load("out.pth")["state_dict"], strict=True)
-found = inference_detector(model, np.load("image.npy")[..., ::-1]).pred_instances
+{IN_MMDETECTION}
+model.load_state_dict(torch.load("detector.pth")["state_dict"], strict=True)
 np.savez("got.npz", found.bboxes, found.scores, found.labels, model.dataset_meta["classes"])
 """
 
@@ -63,16 +68,25 @@ def assert_same_detections(got, want):
     np.testing.assert_allclose(got.boxes, want.boxes, rtol=0, atol=1e-2)
 
 
-def assert_describes(metadata, saved):
-    assert metadata["class_names"] == list(saved.class_names)
-    assert metadata["category_ids"] == list(saved.category_ids)
-    assert metadata["input_shape"] == [2, 96, 128, 3] and metadata["resize"]["long_side"] == 1333
+def check_without_this_package(opening, folder, saved, case):
+    inputs, want = case
+    np.savez(folder / "inputs.npz", **inputs)
+    Image.fromarray(IMAGE.repeat(2, axis=0).repeat(2, axis=1)).save(folder / "photo.png")
+    settings = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "PYTHONUTF8": "1"}
+    assert "onnxruntime" not in run([sys.executable, "-c", opening + RUN_EXPORTED], folder, **settings).stderr
+    assert_same_detections(Detections(*np.load(folder / "got.npz").values()), want)
+    doubled = Detections(2 * want.boxes[0], want.scores[0], want.labels[0], want.valid[0])
+    assert_same_detections(Detections(*np.load(folder / "photo.npz").values()), doubled)
+    about = json.loads(np.load(folder / "about.npy").item())
+    assert about["class_names"] == list(saved.class_names)
+    assert about["category_ids"] == list(saved.category_ids)
+    assert about["input_shape"] == [2, 96, 128, 3]
 
 
 @pytest.fixture(scope="module")
 def saved():
     """So few candidates that their limit binds, and that some slots stay empty."""
-    changes = {"class_names": ("<script>", "猫", "it's"), "category_ids": (7, "b", 0)}
+    changes = {"class_names": ("<script>", "猫", "it's"), "category_ids": (7, "b", 0), "resize": UNSCALED}
     saved = load_model(GOLDEN / "tiny_pytorch.pth")
     return dataclasses.replace(saved, decode=DecodeConfig(candidates_per_level=30), **changes)
 
@@ -92,25 +106,23 @@ def case(saved):
 
 @pytest.mark.slow
 def test_stablehlo_gives_the_same_detections_without_this_package(saved, folder, case, tmp_path):
-    run_export(folder, "stablehlo", tmp_path / "out", *SHAPE_FLAGS)
-    np.savez(tmp_path / "inputs.npz", **case[0])
-    run([sys.executable, "-c", RUN_STABLEHLO], tmp_path, JAX_DEFAULT_MATMUL_PRECISION="highest")
-    assert_same_detections(Detections(*np.load(tmp_path / "got.npz").values()), case[1])
-    assert_describes(json.loads((tmp_path / "out.json").read_text()), saved)
+    path = tmp_path / "detector.stablehlo"
+    run_export(folder, "stablehlo", path, "--size", "96", "128", "--batch-size", "2")
+    assert jax.export.deserialize(bytearray(path.read_bytes())).platforms == ("cpu", "cuda", "tpu")
+    check_without_this_package(OPEN_STABLEHLO, tmp_path, saved, case)
 
 
 @pytest.mark.slow
-def test_onnx_gives_the_same_detections_in_onnxruntime(saved, folder, case, tmp_path, capfd):
-    onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
+def test_onnx_gives_the_same_detections_in_onnxruntime(saved, folder, case, tmp_path):
+    onnx, _ = map(pytest.importorskip, ("onnx", "onnxruntime"))
     # In a process of its own, because the converter patches JAX.
-    command = ["-m", "autoassign_jax", "export", folder, "--format", "onnx", "--out", "out", *SHAPE_FLAGS]
-    assert len(run([sys.executable, *command], tmp_path).stderr.splitlines()) < 5
-    onnx.checker.check_model(tmp_path / "out", full_check=True)
-    session = onnxruntime.InferenceSession(tmp_path / "out", providers=["CPUExecutionProvider"])
-    assert "onnxruntime" not in capfd.readouterr().err
-    assert_same_detections(Detections(*session.run(Detections._fields, case[0])), case[1])
-    metadata = session.get_modelmeta().custom_metadata_map
-    assert_describes({name: json.loads(text) for name, text in metadata.items()}, saved)
+    command = ["export", folder, "--format", "onnx", "--out", "detector.onnx", "--batch-size", "2"]
+    assert len(run([sys.executable, "-m", "autoassign_jax", *command], tmp_path).stderr.splitlines()) < 5
+    onnx.checker.check_model(tmp_path / "detector.onnx", full_check=True)
+    assert [value.name for value in onnx.load(tmp_path / "detector.onnx").graph.output] == [
+        *Detections._fields
+    ]
+    check_without_this_package(OPEN_ONNX, tmp_path, saved, case)
 
 
 def test_an_mmdetection_checkpoint_loads_here_as_the_same_detector(tmp_path):
@@ -131,10 +143,9 @@ def test_mmdetection_gives_the_same_detections(name, shared, tmp_path):
         saved = tiny_detector(center_prior="shared")
     else:
         saved = load_model((GOLDEN if name == "tiny_pytorch" else shared("golden")) / f"{name}.pth")
-    unscaled = dataclasses.replace(saved.resize, short_side=90, long_side=117)
-    save_model(tmp_path / "model", dataclasses.replace(saved, resize=unscaled))
-    run_export(tmp_path / "model", "mmdet", tmp_path / "out.pth")
-    np.save(tmp_path / "image.npy", IMAGE)
+    save_model(tmp_path / "model", dataclasses.replace(saved, resize=UNSCALED))
+    run_export(tmp_path / "model", "mmdet", tmp_path / "detector.pth")
+    Image.fromarray(IMAGE).save(tmp_path / "photo.png")
     run([python, "-B", "-c", RUN_MMDETECTION], tmp_path, PYTHONPATH=str(ROOT / "benchmarks" / "reference"))
     boxes, scores, labels, names = np.load(tmp_path / "got.npz").values()
     ours = detect(saved, padded(IMAGE), np.int32([IMAGE.shape[:2]]))
