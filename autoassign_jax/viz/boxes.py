@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Bool, UInt8
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 
@@ -43,15 +43,29 @@ def draw_boxes(
         texts = [f"{text} {score:.2f}" for text, score in zip(texts, np.asarray(scores), strict=True)]
     corners = np.nan_to_num(np.asarray(boxes, float)).reshape(-1, 2, 2)
     corners = np.sort(corners, axis=1).clip(0, np.array([width - 1, height - 1])).round().astype(int)
-    drawn = list(zip(corners.reshape(-1, 4).tolist(), map(class_colour, indices), texts, strict=True))[::-1]
+    drawn = list(zip(corners.reshape(-1, 4).tolist(), map(class_colour, indices), texts, strict=True))
 
-    for box, colour, _ in drawn:
+    for box, colour, _ in drawn[::-1]:
         ImageDraw.Draw(picture).rectangle(box, outline=colour, width=round(_LINE_PER_TEXT * size))
     # After all the lines, so that none crosses out a name.
-    for (x, y, _, _), colour, text in drawn:
-        tag = label_picture(text, size, colour, max_width=width)
-        picture.paste(tag, (max(0, min(x, width - tag.width)), y - tag.height if y >= tag.height else y))
+    tags = [label_picture(text, size, colour, max_width=width) for _, colour, text in drawn]
+    taken = np.zeros((height, width), bool)
+    places = [_claim_place(taken, box, *tag.size) for (box, _, _), tag in zip(drawn, tags, strict=True)]
+    for tag, place in zip(tags[::-1], places[::-1], strict=True):
+        picture.paste(tag, place)
     return np.array(picture)
+
+
+def _claim_place(
+    taken: Bool[np.ndarray, "height width"], box: Sequence[int], width: int, height: int
+) -> tuple[int, int]:
+    """Where a box's name goes: above its top edge, or if other names are there, along another edge."""
+    left, top, _, bottom = box
+    x = max(0, min(left, taken.shape[1] - width))
+    rows = [y for y in (top - height, top, bottom + 1 - height, bottom + 1) if 0 <= y <= len(taken) - height]
+    y = min(rows, key=lambda y: np.count_nonzero(taken[y : y + height, x : x + width]), default=0)
+    taken[y : y + height, x : x + width] = True
+    return x, y
 
 
 def save_picture(path: str | Path, rgb: UInt8[np.ndarray, "height width 3"]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 _PANELS = {
     "Loss": ("loss", "loss_pos", "loss_neg", "loss_center"),
@@ -16,6 +16,9 @@ _PANELS = {
 _MOST_MARKERS = 30
 _LOG_SCALE_RATIO = 10
 """Losses that span more than this factor get a logarithmic axis."""
+_SMALLEST_SHARE = 0.03
+"""It ends at this share of the least total loss: `loss_neg` starts near 0, and would flatten the rest."""
+_LOG_MARGIN = 1.2
 
 
 def training_curves(history: Sequence[Mapping[str, float | None]]) -> Figure:
@@ -29,6 +32,11 @@ def training_curves(history: Sequence[Mapping[str, float | None]]) -> Figure:
         low, high = axes.dataLim.intervaly
         if title == "Loss" and 0 < low * _LOG_SCALE_RATIO < high:
             axes.set_yscale("log")
+            least_total = np.ma.min(axes.lines[0].get_ydata())
+            axes.set_ylim(max(low, _SMALLEST_SHARE * least_total) / _LOG_MARGIN, high * _LOG_MARGIN)
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
         else:
             axes.set_ylim(bottom=0)
         if len(axes.lines) > 1:

@@ -38,7 +38,9 @@ dd { margin: 0; font-size: 1.3em }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th { position: sticky; top: 0; background: #fff }
 th, td { padding: .3em .8em; text-align: left; border-bottom: 1px solid #e3e7ed }
-.bar { width: 12em; background: #eef1f5 }
+th, td + td { white-space: nowrap }
+td:first-child { min-width: 8em }
+.bar { width: 9em; background: #eef1f5 }
 .bar div { height: .8em; background: #1f77b4 }
 svg { display: block; background: #eef1f5; fill: #1f77b4; fill-opacity: .6 }
 svg path { stroke: #a9b2c0; stroke-width: .03 }

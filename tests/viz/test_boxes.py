@@ -50,3 +50,12 @@ def test_a_contact_sheet_shows_every_picture(tmp_path):
     assert all((sheet == np.array([[colour]])).all(axis=2).sum() > 10_000 for colour in colours)
     with pytest.raises(InputError, match=r"sheet\.txt"):
         save_picture(tmp_path / "sheet.txt", sheet)
+
+
+def test_the_names_of_boxes_in_one_place_do_not_hide_each_other():
+    blank, box = np.zeros((200, 200, 3), np.uint8), [50, 50, 150, 150]
+    picture = draw_boxes(blank, [box] * 3, [0, 1, 2], ["same"] * 3)
+    areas = [(picture == class_colour(label)).all(axis=2).sum() for label in (1, 2)]
+    outline = draw_boxes(blank, [box], [0], [""]).any(axis=2)
+    name_area = (draw_boxes(blank, [box], [0], ["same"]).any(axis=2) & ~outline).sum()
+    assert min(areas) > name_area / 2

@@ -81,3 +81,9 @@ def test_a_skipped_step_leaves_a_gap_in_the_curves():
     losses, aps, *_ = training_curves(HISTORY).axes
     assert [line.get_ydata().tolist() for line in losses.lines] == [[3, None, 1], [2, None, 0.5]]
     assert [line.get_xydata().tolist() for line in aps.lines] == [[[3, 0.25]], [[3, 0.5]]]
+
+
+def test_a_term_that_starts_near_zero_does_not_flatten_the_other_losses():
+    history = [{"step": 1, "loss": 2.0, "loss_neg": 1e-6}, {"step": 2, "loss": 0.5, "loss_neg": 0.1}]
+    low, high = training_curves(history).axes[0].get_ylim()
+    assert 0.001 < low < 0.1 and 2 <= high < 4
