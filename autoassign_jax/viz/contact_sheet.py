@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Float, UInt8
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from autoassign_jax.data.dataset import Sample
@@ -37,10 +38,21 @@ def contact_sheet(
 
 
 def sample_tile(sample: Sample, class_names: Sequence[str]) -> UInt8[np.ndarray, "height width 3"]:
-    """A sample at the size of a tile. Its boxes are drawn after scaling, so that the names stay sharp."""
-    tile = _fit(sample.image)
-    scale = np.array([[tile.width / sample.width, tile.height / sample.height] * 2])
-    return draw_boxes(np.array(tile), sample.boxes * scale, sample.labels, class_names)
+    """A sample with its annotations, at the size of a tile."""
+    return draw_tile(sample.image, sample.boxes, sample.labels, class_names)
+
+
+def draw_tile(
+    image: UInt8[np.ndarray, "height width 3"],
+    boxes: Float[np.ndarray, "boxes 4"],
+    labels: ArrayLike,
+    class_names: Sequence[str],
+    scores: ArrayLike | None = None,
+) -> UInt8[np.ndarray, "_ _ 3"]:
+    """`draw_boxes` after scaling to a tile, so that the names stay sharp and do not cover a small image."""
+    tile = _fit(image)
+    scale = np.array([[tile.width / image.shape[1], tile.height / image.shape[0]] * 2])
+    return draw_boxes(np.array(tile), boxes * scale, labels, class_names, scores)
 
 
 def _fit(picture: UInt8[np.ndarray, "height width 3"]) -> Image.Image:

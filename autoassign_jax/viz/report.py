@@ -11,19 +11,17 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from autoassign_jax.data.dataset import Dataset, Sample
-from autoassign_jax.data.resize import scaled_size
 from autoassign_jax.errors import InputError
 from autoassign_jax.files import write_text
 from autoassign_jax.inference.detector import Detector
 from autoassign_jax.inference.metrics import Evaluation
 from autoassign_jax.inference.mistakes import Mistakes, count_mistakes
 from autoassign_jax.structures import Prediction
-from autoassign_jax.viz.boxes import draw_boxes
 from autoassign_jax.viz.class_table import NO_VALUE, class_table, plain_text
+from autoassign_jax.viz.contact_sheet import draw_tile
 from autoassign_jax.viz.curves import precision_recall, training_curves
 
 _EXAMPLES = 4
-_PICTURE_SIDE = 512
 _GAP = 8
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1100px;
@@ -111,16 +109,12 @@ def _example(dataset: Dataset, index: int, prediction: Prediction, mistakes: Mis
 
 
 def _pictures(sample: Sample, prediction: Prediction, class_names: Sequence[str], min_score: float) -> str:
-    """The annotations beside the detections. They are drawn after scaling, so that the names stay sharp."""
-    scale = _PICTURE_SIDE / max(sample.height, sample.width)
-    size = scaled_size((sample.height, sample.width), scale)
-    image = np.asarray(Image.fromarray(sample.image).resize(size[::-1], reducing_gap=3))
+    """The annotations beside the detections."""
+    image = sample.image
     boxes, scores, labels = (field[prediction.scores >= min_score] for field in prediction)
-    pair = [
-        draw_boxes(image, sample.boxes[~sample.crowd] * scale, sample.labels[~sample.crowd], class_names),
-        np.full((size[0], _GAP, 3), 255, np.uint8),
-        draw_boxes(image, boxes * scale, labels, class_names, scores),
-    ]
+    annotated = draw_tile(image, sample.boxes[~sample.crowd], sample.labels[~sample.crowd], class_names)
+    detected = draw_tile(image, boxes, labels, class_names, scores)
+    pair = [annotated, np.full((len(annotated), _GAP, 3), 255, np.uint8), detected]
     Image.fromarray(np.hstack(pair)).save(picture := io.BytesIO(), "JPEG", quality=88)
     return _embedded(picture, "image/jpeg", "Annotations and detections")
 

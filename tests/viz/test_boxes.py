@@ -4,7 +4,7 @@ import pytest
 from autoassign_jax.data.images import read_image
 from autoassign_jax.errors import InputError
 from autoassign_jax.viz.boxes import class_colour, draw_boxes, save_picture
-from autoassign_jax.viz.contact_sheet import contact_sheet
+from autoassign_jax.viz.contact_sheet import contact_sheet, draw_tile
 from autoassign_jax.viz.lettering import label_picture
 
 
@@ -59,3 +59,9 @@ def test_the_names_of_boxes_in_one_place_do_not_hide_each_other():
     outline = draw_boxes(blank, [box], [0], [""]).any(axis=2)
     name_area = (draw_boxes(blank, [box], [0], ["same"]).any(axis=2) & ~outline).sum()
     assert min(areas) > name_area / 2
+
+
+def test_a_tiles_boxes_are_scaled_with_its_image():
+    small, large = np.zeros((56, 112, 3), np.uint8), np.zeros((224, 448, 3), np.uint8)
+    tile = draw_tile(small, np.array([[10.0, 15, 60, 45]]), [0], ["cat"])
+    np.testing.assert_array_equal(tile, draw_boxes(large, [[40, 60, 240, 180]], [0], ["cat"]), strict=True)
