@@ -57,7 +57,10 @@ def positives(outputs: PointOutputs, box: Box, log_prior: PerPoint, config: Loss
     w+ = exp(P+ / tau) * G, scaled to sum to 1. The gradient flows through w+ too.
     """
     log_class = _log_sigmoid(outputs.cls_logits[0]) + _log_sigmoid(outputs.objectness_logits)
-    box_loss = config.box_loss(outputs.boxes.T, box) if config.box_loss else giou_loss(outputs.boxes, box)
+    if config.box_loss:
+        box_loss = config.box_loss(jnp.stack(outputs.boxes, axis=1), box)
+    else:
+        box_loss = giou_loss(outputs.boxes, box)
     log_location = -config.box_weight * box_loss
     log_confidence = log_class + log_location
     deciding = {"both": log_confidence, "class": log_class, "location": log_location}[config.confidence]

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from autoassign_jax.ops.barriers import cpu_barrier
 from autoassign_jax.structures import Targets
 
 T = TypeVar("T")
@@ -80,5 +81,5 @@ def _for_each_box(function: Callable[..., T], per_class: PyTree, shared: PyTree,
 
 
 def _add_rows(total: Array, rows: Array) -> Array:
-    """Written out, since XLA:CPU is many times slower at a reduction over so short an axis."""
-    return sum(rows, total)
+    """Written out, and not fused: XLA:CPU is many times slower at a reduction over so short an axis."""
+    return sum(cpu_barrier(rows), total)

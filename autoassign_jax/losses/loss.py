@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from autoassign_jax.boxes import iou
+from autoassign_jax.boxes import Corners, iou
 from autoassign_jax.config.model import LossConfig
 from autoassign_jax.errors import require
 from autoassign_jax.losses import equations
@@ -55,8 +55,7 @@ def autoassign_loss(
 
     found = at_points(outputs, points)
     pos, weights, mass = jax.lax.map(per_image, (found, targets))
-    scores = jax.nn.sigmoid(found.cls_logits) * jax.nn.sigmoid(found.objectness_logits)[:, None]
-    neg = jax.vmap(functools.partial(equations.negative_term, config=config))(cpu_barrier(scores), weights)
+    neg = jax.vmap(functools.partial(equations.negative_term, config=config))(_scores(found), weights)
     counts = jnp.count_nonzero(targets.valid, axis=1).astype(jnp.float32)
     center = jnp.where(mass > 0, counts / jnp.maximum(mass, config.epsilon), 0)
     if normalizers is None:
@@ -82,7 +81,7 @@ def loss_normalizers(
     return _normalizers(targets, jax.lax.map(mass, targets))
 
 
-def best_iou(boxes: Float[Array, "4 points"], chunks: Targets) -> Float[Array, " points"]:
+def best_iou(boxes: Corners, chunks: Targets) -> Float[Array, " points"]:
     """Each predicted box's best IoU with any real box, of any class, whether that holds the point or not."""
 
     def update(best: Array, chunk: Targets) -> Array:
@@ -118,6 +117,14 @@ def _positive_sum(
 
     shared = outputs.objectness_logits, outputs.boxes
     return sum_over_boxes(term, (outputs.cls_logits, prior), shared, chunks)
+
+
+def _scores(outputs: PointOutputs) -> Float[Array, "batch classes points"]:
+    objectness = jnp.broadcast_to(
+        jax.nn.sigmoid(outputs.objectness_logits)[:, None], outputs.cls_logits.shape
+    )
+    # The barrier keeps the gradient's arithmetic out of its sum over the classes, where it runs far slower.
+    return jax.nn.sigmoid(outputs.cls_logits) * cpu_barrier(objectness)
 
 
 def _negative_weights(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from autoassign_jax.ops.barriers import cpu_barrier
 from autoassign_jax.structures import STRIDES, HeadOutputs
 
 LevelShapes = Sequence[tuple[int, ...]]
@@ -25,7 +26,8 @@ class PointOutputs(NamedTuple):
 
     cls_logits: Float[Array, "*batch classes points"]
     objectness_logits: Float[Array, "*batch points"]
-    boxes: Float[Array, "*batch 4 points"]
+    boxes: tuple[Float[Array, "*batch points"], ...]
+    """x1, y1, x2 and y2. As rows of one array, each would get a gradient that is padded to all four."""
 
 
 def grid_points(shapes: LevelShapes) -> Points:
@@ -48,12 +50,12 @@ def at_points(outputs: HeadOutputs, points: Points) -> PointOutputs:
         rows = [x.reshape(len(x), x.shape[1] * x.shape[2], x.shape[3]).swapaxes(1, 2) for x in levels]
         return jnp.concatenate(rows, axis=2, dtype=jnp.float32)
 
-    origins = np.stack([points.x, points.y, points.x, points.y])[None]
-    directions = np.array([-1, -1, 1, 1], np.float32)[None, :, None]
+    x, y = points.x[None], points.y[None]
+    left, top, right, bottom = jnp.unstack(join(outputs.box_distances), axis=1)
     return PointOutputs(
-        cls_logits=join(outputs.cls_logits),
+        cls_logits=cpu_barrier(join(outputs.cls_logits)),  # arithmetic fused into a transpose is slow
         objectness_logits=join(outputs.objectness_logits)[:, 0],
-        boxes=origins + directions * join(outputs.box_distances),
+        boxes=(x - left, y - top, x + right, y + bottom),
     )
 
 

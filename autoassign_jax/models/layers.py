@@ -73,7 +73,8 @@ class GroupNorm(nnx.Module):
         self.groups, self.epsilon = math.gcd(groups, channels), epsilon
 
     def __call__(self, x: Map) -> Map:
-        return group_norm(x, self.scale[...], self.bias[...], self.groups, self.epsilon)
+        with jax.named_scope("norm"):
+            return group_norm(x, self.scale[...], self.bias[...], self.groups, self.epsilon)
 
 
 def add_bias(x: Map, bias: Float[Array, " channels"]) -> Map:

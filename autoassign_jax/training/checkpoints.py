@@ -48,7 +48,7 @@ class Checkpoints:
     """The folder of a run's checkpoints, one per step number. It keeps the last few, and the best."""
 
     def __init__(self, folder: Path, *, keep: int) -> None:
-        self.folder, self._keep = folder, keep
+        self.folder, self._keep = folder.absolute(), keep
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
         self._pending: concurrent.futures.Future[None] | None = None
 
@@ -71,12 +71,24 @@ class Checkpoints:
             self.wait()
 
     def newest(self) -> Checkpoint | None:
-        """The last checkpoint that is intact."""
+        """The last checkpoint that is intact, with damaged later ones set aside. None if there are none."""
         self.wait()
-        return next(filter(None, map(self.read, reversed(self.steps()))), None)
+        steps = self.steps()
+        if not steps:
+            return None
+        found = next(filter(None, map(self.read, reversed(steps))), None)
+        if found is None:  # the cause may be a passing one, and starting again would overwrite the run
+            raise TrainingError(
+                f"No checkpoint in {self.folder} can be read. Restore them from a copy, or delete that "
+                "folder to train from the start."
+            )
+        for path in (self.folder / str(step) for step in steps if step > found.progress.step):
+            shutil.rmtree(aside := path.with_suffix(".damaged"), ignore_errors=True)
+            path.rename(aside)
+        return found
 
     def read(self, step: int) -> Checkpoint | None:
-        """The checkpoint of `step`. A damaged one is reported and set aside, and gives None."""
+        """The checkpoint of `step`. A damaged one is reported, and gives None."""
         path = self.folder / str(step)
         try:
             with _orbax() as orbax:
@@ -94,9 +106,6 @@ class Checkpoints:
             raise
         except Exception as error:  # Orbax, TensorStore and JSON each have their own
             logger.warning("The checkpoint %s is damaged, and is passed over: %s", path, _cause(error))
-            if path.exists():
-                shutil.rmtree(aside := path.with_suffix(".damaged"), ignore_errors=True)
-                path.rename(aside)
             return None
 
     def _write(self, checkpoint: Checkpoint) -> None:

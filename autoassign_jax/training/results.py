@@ -20,8 +20,8 @@ from autoassign_jax.structures import Prediction
 from autoassign_jax.training.history import read_history
 from autoassign_jax.training.hosts import from_leader, gather
 from autoassign_jax.training.state import TrainState, with_weights
-from autoassign_jax.viz.boxes import draw_boxes, save_picture
-from autoassign_jax.viz.contact_sheet import contact_sheet
+from autoassign_jax.viz.boxes import save_picture
+from autoassign_jax.viz.contact_sheet import contact_sheet, draw_tile
 from autoassign_jax.viz.report import write_report
 from autoassign_jax.weights.tensors import blank_model
 
@@ -85,7 +85,7 @@ def write_pictures(folder: Path, result: Evaluated, val: Dataset, *, report: boo
     for sample, found in zip(val[:PICTURED_IMAGES], result.predictions, strict=False):
         boxes, scores, labels = (field[found.scores >= PICTURED_SCORE] for field in found)
         try:
-            pictures.append(draw_boxes(sample.image, boxes, labels, val.class_names, scores))
+            pictures.append(draw_tile(sample.image, boxes, labels, val.class_names, scores))
         except (InputError, OSError):  # the evaluation has named it
             continue
         captions.append(sample.name)

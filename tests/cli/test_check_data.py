@@ -54,6 +54,8 @@ def test_names_stay_plain_text_and_the_data_folder_is_left_alone(tmp_path, capsy
 def test_it_runs_without_jax_and_in_an_ascii_terminal(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     write_coco(tmp_path / "x.json", coco(categories=[(1, "猫")]), tmp_path)
-    code = f"import sys, {main.__module__} as c; sys.exit(c.main(sys.argv[1:]) or 'jax' in sys.modules)"
-    done = subprocess.run([sys.executable, "-c", code, tmp_path], check=True, capture_output=True)
+    code = "import sys, autoassign_jax.cli.main as c; sys.exit(c.main() or 'jax' in sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "check-data", tmp_path], check=True, capture_output=True
+    )
     assert b"\\u732b" in done.stdout

@@ -6,33 +6,42 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import psutil
 
 from autoassign_jax import train
+from autoassign_jax.ops.barriers import cpu_barrier
 from autoassign_jax.training.run import open_run
 from tests.training.runs import Trainer
+from tests.training.tiny import Patches
+
+
+class Hungry(Patches):
+    """Holds 128 MiB for each image, with little arithmetic."""
+
+    def __call__(self, x):
+        first, *rest = super().__call__(x)
+        spread = cpu_barrier(first[..., None] * jnp.linspace(1, 2, 2**16))
+        return [spread[..., 0], *rest]
 
 
 def main(data, folder):
     jax.config.update("jax_platforms", "cpu")
-    logging.basicConfig(stream=sys.stdout)
+    logging.basicConfig(stream=sys.stdout, force=True)
     fields = {
-        "batch_size": 16,
-        "runtime.micro_batch_size": 16,
-        "model.channels": 32,
-        "data.resize.long_side": 1024,
-        "data.resize.short_side": 1024,
+        "batch_size": 8,
+        "runtime.micro_batch_size": 8,
+        "model.backbone.build": Hungry,
         "data.max_val_images": 1,
         "data.workers": 0,
-        "schedule.epochs": 2,
+        "schedule.epochs": 1,
     }
-    free, capped = (
-        Trainer(Path(data), None).config(Path(folder, name), **fields) for name in ("free", "capped")
-    )
+    trainer = Trainer(Path(data), None)
+    free, capped = (trainer.config(Path(folder, name), **fields) for name in ("free", "capped"))
     train(free)
     with open_run(capped) as run:
         need = run.first_stepper().compiled(run.plan.shapes[0], run.plan.max_boxes).memory_analysis()
-    cap = psutil.Process().memory_info().data + need.temp_size_in_bytes * 19 // 20
+    cap = psutil.Process().memory_info().data + need.temp_size_in_bytes * 3 // 4
     resource.setrlimit(resource.RLIMIT_DATA, (cap, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     train(capped)
 

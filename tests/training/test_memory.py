@@ -8,14 +8,18 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
-from autoassign_jax import OutOfMemoryError, load_config, train
+import autoassign_jax as aa
+from autoassign_jax import AutoAssign, BackboneConfig, ModelConfig, OutOfMemoryError, load_config
 from autoassign_jax.config.records import with_fields
 from autoassign_jax.training import memory
 from autoassign_jax.training.checkpoints import Checkpoints
-from autoassign_jax.training.free_memory import cgroup_headrooms
+from autoassign_jax.training.free_memory import cgroup_headrooms, free_bytes
 from autoassign_jax.training.step import MemoryPlan
 from autoassign_jax.training.stepper import Stepper
+from autoassign_jax.weights.tensors import tensors_of
+from benchmarks.synthetic import SyntheticTraining
 from tests.training.runs import TINY, assert_same_run, lines_of
 
 
@@ -89,7 +93,7 @@ def test_a_run_that_loses_its_state_midway_goes_on_from_the_last_good_one(
         return run_out_of_memory() if len(calls) == 10 else result
 
     monkeypatch.setattr(Stepper, "__call__", failing_step)
-    run = train(trainer.config(tmp_path / "run")).folder
+    run = aa.train(trainer.config(tmp_path / "run")).folder
     assert calls == [2] * 10 + [1] * 4  # the checkpoint is that of the evaluation after step 8
     assert_same_run(run, reference)
     assert Checkpoints(run / "checkpoints", keep=2).newest().progress.memory["micro_batch_size"] == 1
@@ -104,11 +108,32 @@ def test_a_run_under_a_real_memory_cap_ends_as_an_uncapped_one(trainer, tmp_path
         command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "ran out of memory" in done.stdout and "micro-batches of 8" in done.stdout
+    assert "ran out of memory" in done.stdout and "micro-batches of 4" in done.stdout
     capped, free = (
         Checkpoints(tmp_path / run / "checkpoints", keep=2).newest() for run in ("capped", "free")
     )
-    assert capped.progress.memory["micro_batch_size"] < free.progress.memory["micro_batch_size"] == 16
+    assert capped.progress.memory["micro_batch_size"] < free.progress.memory["micro_batch_size"] == 8
     assert [line["step"] for line in lines_of(tmp_path / "capped")] == [1, 2]
     for name, array in free.arrays.items():
         np.testing.assert_allclose(capped.arrays[name], array, rtol=0, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.gpu
+def test_the_step_recovers_when_a_real_gpu_is_exhausted():
+    model = AutoAssign(ModelConfig(backbone=BackboneConfig(weights=None, depth=18)), rngs=nnx.Rngs(0))
+    first = SyntheticTraining(model, 16 * jax.device_count(), MemoryPlan(micro_batch_size=16))
+    expected, need = float(first().losses.total), first.compiled().memory_analysis().temp_size_in_bytes
+
+    def step(stepper):
+        _, metrics = stepper(stepper.new_state(tensors_of(model)), first.batch, 0.01, 0)
+        return float(metrics.losses.total), stepper.memory
+
+    gpu = jax.devices()[0]
+    ballast = jax.numpy.zeros(((free_bytes(gpu) - need * 3 // 4) // 2**20, 2**18), device=gpu)
+    try:
+        ballast.block_until_ready()
+        loss, plan = memory.recovering(step, first.stepper)
+    finally:
+        ballast.delete()
+    assert plan.micro_batch_size < 16 and not plan.bfloat16 and not plan.on_cpu
+    assert loss == pytest.approx(expected, rel=1e-4)

@@ -109,5 +109,5 @@ def test_the_step_lowers_for_accelerators_with_native_convolutions_and_no_callba
     text = exported.mlir_module()
     convolutions = re.findall(r"stablehlo\.convolution.*x(\w+)>", text)
     assert set(convolutions) == {"bf16" if dtype == "bfloat16" else "f32"}
-    assert "dot_general" not in text and "callback" not in text and "inlineable" not in text
+    assert not re.search(r"stablehlo\.dot_general|custom_call @\w*callback|inlineable =", text)
     assert {x.dtype.name for x in exported.out_avals} == {"float32", "bool"}

@@ -1,0 +1,61 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import autoassign_jax as aa
+from autoassign_jax.training.checkpoints import Checkpoint, Checkpoints, Progress
+from tests.training.runs import STEPS, final_arrays, lines_of
+
+FORMAT_1 = Path(__file__).with_name("format_1")
+"""A run of the tiny config with its data, stopped after step 8, and its weights after step 12.
+Every later version must go on from it, so it is never written again."""
+
+
+def saved(folder, steps, *, best=None):
+    checkpoints = Checkpoints(folder, keep=2)
+    for step in steps:
+        progress = Progress(architecture={}, step=step, best_step=best)
+        checkpoints.save(Checkpoint(progress, {"weights": np.full(1000, step, np.float32)}))
+    checkpoints.wait()
+    return checkpoints
+
+
+def test_the_last_few_and_the_best_are_kept(tmp_path):
+    assert saved(tmp_path, [1, 2, 3, 10, 11], best=2).steps() == [2, 10, 11]
+
+
+def test_changed_contents_are_noticed_and_set_aside(tmp_path, caplog):
+    checkpoints, record = saved(tmp_path, [1, 2]), tmp_path / "2/progress/metadata"
+    record.write_text(record.read_text().replace('"step": 2', '"step": 3'))
+    assert checkpoints.newest().arrays["weights"][0] == 1
+    assert "checksum" in caplog.text
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2.damaged"]
+
+
+def test_if_none_can_be_read_the_run_stops_and_nothing_is_moved(tmp_path):
+    checkpoints = saved(tmp_path, [1, 2])
+    for step in "12":
+        shutil.rmtree(tmp_path / step / "state")
+    with pytest.raises(aa.TrainingError, match="No checkpoint"):
+        checkpoints.newest()
+    assert checkpoints.steps() == [1, 2]
+
+
+def test_a_newer_format_asks_for_an_upgrade(tmp_path):
+    checkpoints, record = saved(tmp_path, [1]), tmp_path / "1/progress/metadata"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
+    with pytest.raises(aa.InputError, match="Upgrade"):
+        checkpoints.newest()
+
+
+@pytest.mark.slow
+def test_a_run_of_format_1_goes_on(trainer, tmp_path):
+    run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    assert "checkpoint of step 8" in trainer.run(run, "--data", FORMAT_1 / "data")
+    assert [line["step"] for line in lines_of(run)] == list(range(1, STEPS + 1))
+    arrays = final_arrays(run)
+    for name, expected in np.load(FORMAT_1 / "expected.npz").items():
+        np.testing.assert_allclose(arrays[name], expected, rtol=0, atol=1e-5, err_msg=name)

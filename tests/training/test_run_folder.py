@@ -1,0 +1,58 @@
+"""A run folder is never overwritten or mixed, and never takes in a step that is not finite."""
+
+import json
+import shutil
+
+import jax.numpy as jnp
+import pytest
+
+from autoassign_jax import InputError, TrainingError, train
+from autoassign_jax.training.run import open_run
+from tests.training.runs import lines_of, saved_steps
+
+
+@pytest.fixture
+def started(trainer, tmp_path):
+    with open_run(trainer.config(tmp_path / "run")) as run:
+        return run.folder
+
+
+def test_a_changed_config_is_refused_with_the_fields_that_differ(trainer, started):
+    before = (started / "config.json").read_bytes()
+    with pytest.raises(InputError) as error:
+        train(trainer.config(started, seed=5, optimizer__learning_rate=0.5, runtime__remat=True))
+    assert str(error.value).splitlines()[1:-1] == [
+        "  seed: 0 there, 5 now",
+        "  optimizer.learning_rate: 0.02 there, 0.5 now",
+    ]
+    assert (started / "config.json").read_bytes() == before
+
+
+def test_the_data_may_move_but_not_change(trainer, started, tmp_path):
+    moved = shutil.copytree(trainer.data, tmp_path / "moved")
+    with open_run(trainer.config(started, data__path=moved)):
+        pass
+    record = json.loads((moved / "train.json").read_text())
+    record["annotations"][0]["bbox"][0] += 1
+    (moved / "train.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="holds another run"):
+        train(trainer.config(started, data__path=moved))
+
+
+def test_a_folder_with_other_results_is_refused(trainer, tmp_path):
+    (tmp_path / "model").mkdir()
+    with pytest.raises(InputError, match="holds model"):
+        train(trainer.config(tmp_path))
+
+
+def not_a_number(predicted, box):
+    return predicted[:, 0] * jnp.nan
+
+
+@pytest.mark.slow
+def test_steps_that_are_not_finite_are_logged_with_their_images_and_a_streak_stops_the_run(trainer, tmp_path):
+    with pytest.raises(TrainingError, match=r"3 steps in a row.*learning_rate"):
+        train(trainer.config(tmp_path, loss__box_loss=not_a_number, runtime__max_skipped_steps=3))
+    skipped = [line for line in lines_of(tmp_path) if line.get("skipped")]
+    assert len(skipped) >= 3 and not saved_steps(tmp_path)
+    assert all(len(line["images"]) == 4 and line["images"][0].endswith(".png") for line in skipped)
