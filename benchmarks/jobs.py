@@ -23,6 +23,13 @@ def step(path: str, remat: str = "") -> Job:
     return lambda: float(training().losses.total)
 
 
+def compilation(path: str) -> Job:
+    """Tracing and compiling the step. Only the first call does any work."""
+    model, memory = load_model(path).model, MemoryPlan(micro_batch_size=1)
+    training = synthetic.SyntheticTraining(model, workload.BATCH, memory)
+    return lambda: float(training.compiled().memory_analysis().temp_size_in_bytes)
+
+
 def network(path: str) -> Job:
     graph, state = nnx.split(load_model(path).model)
     forward = jax.jit(lambda state, *inputs: nnx.merge(graph, state)(*inputs))
@@ -45,4 +52,4 @@ def loss(boxes: str) -> Job:
 
 
 if __name__ == "__main__":
-    serve({job.__name__: job for job in (step, network, decode, loss)})
+    serve({job.__name__: job for job in (step, compilation, network, decode, loss)})

@@ -1,8 +1,14 @@
 """The trainer's own step on a made-up batch. It needs JAX, Flax, optax and NumPy alone."""
 
+import dataclasses
+import timeit
+from typing import Any
+
+import jax.numpy as jnp
 import numpy as np
 
-from autoassign_jax import AutoAssign, Config, Targets
+from autoassign_jax import AutoAssign, Config, ModelConfig, Targets
+from autoassign_jax.config.model import Convolution
 from autoassign_jax.structures import Batch
 from autoassign_jax.training.step import MemoryPlan, StepMetrics
 from autoassign_jax.training.stepper import Stepper
@@ -13,6 +19,20 @@ from benchmarks import workload
 def targets(batch: int, count: int) -> Targets:
     boxes, labels = workload.ground_truth(batch, count)
     return Targets(boxes, labels, np.ones(labels.shape, bool))
+
+
+def flops_per_image(model: ModelConfig, convolution: Convolution) -> float:
+    """XLA's count for a step on one image. With "xla" it is that of convolutions done the plain way."""
+    model = dataclasses.replace(model, convolution=convolution)
+    stepper = Stepper(Config(batch_size=1), model, MemoryPlan(micro_batch_size=1, on_cpu=True))
+    shapes = stepper.argument_shapes((workload.HEIGHT, workload.WIDTH), workload.TYPICAL_BOXES)
+    return stepper.step.lower(*shapes).cost_analysis()["flops"]
+
+
+def peak_flops(side: int, dtype: str) -> float:
+    """Operations per second of a product of two square matrices, at best."""
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((side, side), np.float32), dtype)
+    return 2 * side**3 / min(timeit.repeat(lambda: (x @ x).block_until_ready(), number=1, repeat=10))
 
 
 class SyntheticTraining:
@@ -26,7 +46,7 @@ class SyntheticTraining:
         batch = Batch(workload.images(batch_size), sizes, truth, np.arange(batch_size, dtype=np.int32))
         (self.batch,) = self.stepper.prefetch([batch])
 
-    def compiled(self) -> object:
+    def compiled(self) -> Any:
         return self.stepper.compiled((workload.HEIGHT, workload.WIDTH), workload.TYPICAL_BOXES)
 
     def __call__(self) -> StepMetrics:
