@@ -41,7 +41,7 @@ def center_prior(points: Points, box: Box, prior: CenterPrior, config: LossConfi
         y = ((points.y - (box[1] + box[3]) / 2) / points.stride - prior.mean[1]) / sigma[1]
         return -(x * x + y * y) / 2
 
-    inside = (points.x > box[0]) & (points.y > box[1]) & (points.x < box[2]) & (points.y < box[3])
+    inside = (box[0] < points.x) & (box[1] < points.y) & (box[2] > points.x) & (box[3] > points.y)
     if config.force_topk:
         # An infinitely wide prior ranks no point above another, so the nearest are taken.
         ranks = jax.lax.stop_gradient(log_gaussian(jnp.where(jnp.isinf(prior.sigma), 1, prior.sigma)))

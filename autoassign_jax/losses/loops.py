@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from autoassign_jax.ops.barriers import cpu_barrier
 from autoassign_jax.structures import Targets
@@ -73,7 +73,7 @@ def _sum_over_boxes_jvp(term: Term, primals: Any, tangents: Any) -> tuple[Array,
 def _for_each_box(function: Callable[..., T], per_class: PyTree, shared: PyTree, chunk: Targets) -> T:
     """The results for a chunk's boxes, stacked. Those of empty slots are 0, whatever a user's term gives."""
 
-    def one_box(box: Array, label: Array, valid: Array) -> T:
+    def one_box(box: ArrayLike, label: ArrayLike, valid: ArrayLike) -> T:
         results = function(jax.tree.map(lambda x: x[label], per_class), shared, box)
         return jax.tree.map(lambda x: jnp.where(valid, x, 0), results)
 

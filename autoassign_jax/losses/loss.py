@@ -139,7 +139,7 @@ def _negative_weights(
 
     def paint(weights: Array, chunk: Targets) -> Array:
         """Box by box: where two of one class share a point, the later sets its weight."""
-        values, inside = jax.vmap(box_weights)(chunk.boxes, chunk.labels)
+        values, inside = jax.vmap(box_weights)(jnp.asarray(chunk.boxes), jnp.asarray(chunk.labels))
         for slot, label in enumerate(chunk.labels):
             row = jnp.where(inside[slot] & chunk.valid[slot], values[slot], weights[label])
             weights = jax.lax.dynamic_update_index_in_dim(weights, row, label, axis=0)

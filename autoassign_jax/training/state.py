@@ -38,7 +38,7 @@ def with_weights(model: AutoAssign, weights: Weights) -> AutoAssign:
     """A copy of `model` that holds `weights`, which may be tracers."""
 
     def replace(path: tuple, old: Any) -> Any:
-        new = weights[_name(path)]
+        new: Any = weights[_name(path)]
         is_key = jax.dtypes.issubdtype(getattr(old, "dtype", float), jax.dtypes.prng_key)
         return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key else new
 

@@ -22,7 +22,7 @@ from autoassign_jax.weights.tensors import Tensors, bits_of, blank_model
 
 logger = logging.getLogger(__name__)
 
-_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """The default order runs independent operations side by side, and holds their inputs for longer."""
 
 
