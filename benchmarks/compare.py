@@ -20,6 +20,8 @@ from benchmarks.workers import Measured, alternate
 
 Row = tuple[str, str, str, str]
 KEEPING_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": "16000000000"}
+NO_CACHE = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+"""Where memory is measured, the compiler's counts too."""
 OURS = sys.executable, "-m", "benchmarks.jobs"
 # The recipe's batches and shapes, with a network small enough to get through an epoch twice.
 SMALL_RECIPE = (
@@ -53,7 +55,7 @@ class Comparison:
     def step(self) -> Iterator[Row]:
         job = "step", self.weights
         commands = [[*self.theirs, *job], [*OURS, *job], [*OURS, *job, "remat"]]
-        theirs, ours, remat = alternate(commands, rounds=self.rounds)
+        theirs, ours, remat = alternate(commands, rounds=self.rounds, environment=NO_CACHE)
         yield speed("Training step, 2 images", theirs, ours)
         kept = alternate(commands[:2], rounds=self.rounds, environment=KEEPING_PAGES)
         yield speed("The same, with malloc keeping its pages on both sides", *kept)
@@ -64,16 +66,17 @@ class Comparison:
     def prediction(self) -> Iterator[Row]:
         job = "network", self.weights
         commands = [[*self.theirs, *job], [*OURS, *job], [*OURS, "decode"]]
-        theirs, ours, decoding = alternate(commands, rounds=3 * self.rounds)
+        theirs, ours, decoding = alternate(commands, rounds=self.rounds)
         yield speed("Prediction of one image, without NMS", theirs, ours)
         share = f"{decoding.seconds / ours.seconds:.1%} of the network's time"
         yield "Decoding and NMS, every candidate above the threshold", "", seconds(decoding.seconds), share
 
     def loss(self) -> Iterator[Row]:
-        for boxes, rounds in ((7, 7 * self.rounds), (100, 3 * self.rounds), (1000, 1)):
+        for boxes, rounds in ((7, 5 * self.rounds), (100, 2 * self.rounds), (1000, 1)):
             sides = alternate([[*side, "loss", boxes] for side in (self.theirs, OURS)], rounds=rounds)
             yield speed(f"Loss and gradient, 2 images of {boxes:,} boxes", *sides)
-        few, many = alternate([[*OURS, "loss", boxes] for boxes in (100, 3000)], rounds=1)
+        commands = [[*OURS, "loss", boxes] for boxes in (100, 3000)]
+        few, many = alternate(commands, rounds=1, environment=NO_CACHE)
         growth = f"{many.peak_mib / few.peak_mib:.2f}x"
         yield "Peak memory of the loss, 100 and 3,000 boxes", "", f"{mib(few)}, {mib(many)}", growth
 
@@ -101,8 +104,7 @@ class Comparison:
         command = [sys.executable, "-m", "autoassign_jax", "--help"]
         times = timeit.repeat(lambda: subprocess.run(command, capture_output=True, check=True), number=1)
         yield "`autoassign --help`", "", seconds(statistics.median(times)), ""
-        empty = {"JAX_COMPILATION_CACHE_DIR": str(self.work / "empty cache")}
-        (compilation,) = alternate([[*OURS, "compilation", self.weights]], rounds=1, environment=empty)
+        (compilation,) = alternate([[*OURS, "compilation", self.weights]], rounds=1, environment=NO_CACHE)
         yield "Tracing and compiling the step", "", seconds(compilation.first_seconds), ""
 
 
@@ -129,7 +131,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mmdet-python", required=True, help="has benchmarks/reference/requirements.txt")
     parser.add_argument("--data", required=True, type=Path, help="a few hundred images of COCO")
-    parser.add_argument("--rounds", type=int, default=3, help="timed turns of each training step")
+    parser.add_argument("--rounds", type=int, default=5, help="timed turns of each training step")
     arguments, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as work:
         for row in Comparison(arguments.mmdet_python, arguments.data, Path(work), arguments.rounds).rows():

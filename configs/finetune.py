@@ -37,6 +37,6 @@ def get_config() -> Config:
         optimizer=OptimizerConfig(
             name="adamw", learning_rate=1e-3, weight_decay=0.05, clip_norm=10.0, average_decay=0.99
         ),
-        schedule=ScheduleConfig(epochs=24, min_steps=600, max_steps=20_000, warmup_steps=50, decay="cosine"),
+        schedule=ScheduleConfig(epochs=12, min_steps=900, max_steps=20_000, warmup_steps=50, decay="cosine"),
         runtime=RuntimeConfig(evaluations=6),
     )

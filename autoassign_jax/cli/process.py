@@ -10,7 +10,12 @@ import sys
 from autoassign_jax.files import cache_directory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_MALLOC_SETTINGS = ((_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 512 * 2**20))
+_MALLOC_SETTINGS = (
+    (_M_TRIM_THRESHOLD, -1),
+    (_M_ARENA_MAX, 1),
+    (_M_MMAP_THRESHOLD, 32 * 2**20),  # the most that an older glibc accepts
+    (_M_MMAP_THRESHOLD, 512 * 2**20),
+)
 """Freed memory is kept, since every page that is given back faults again in the next step. Blocks of 512 MiB
 are not: a small allocation in the hole that one leaves would make the next take as much memory again."""
 

@@ -12,6 +12,7 @@ from typing import Self, TypeVar
 import jax
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column
 
 from autoassign_jax.data.plan import BatchPlan
 from autoassign_jax.errors import TrainingError
@@ -41,7 +42,8 @@ class Monitor:
         self._since, self._waited, self._printed = time.perf_counter(), 0.0, -math.inf
         self._seconds_per_step: float | None = None
         self._console = Console(stderr=True, force_jupyter=False, quiet=not is_leader())
-        columns = BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}")
+        text = TextColumn("{task.description}", table_column=Column())  # it wraps in a narrow terminal
+        columns = BarColumn(bar_width=10), MofNCompleteColumn(table_column=Column(no_wrap=True)), text
         self._bar = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("", total=schedule.total_steps, completed=start)
 
@@ -136,7 +138,7 @@ class Monitor:
         )
         left = datetime.timedelta(seconds=round((total - step) * self._seconds_per_step))
         text = (
-            f"loss {loss:.3f} (pos {pos:.3f}, neg {neg:.3f}, centre {center:.3f}), "
+            f"loss {loss:.3f} (pos {pos:.2f}, neg {neg:.2f}, centre {center:.2f}), "
             f"{self._plan.batch_size / self._seconds_per_step:.3g} images/s, {left} left"
         )
         self._bar.update(self._task, completed=step, description=text)
