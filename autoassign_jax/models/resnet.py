@@ -102,5 +102,7 @@ class ResNet(nnx.Module):
 
 
 def _max_pool(x: Map) -> Map:
-    padding = ((0, 0), (1, 1), (1, 1), (0, 0))
-    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
+    """3x3 with stride 2, along one axis at a time, which XLA:CPU does several times faster."""
+    for size, stride in (((1, 1, 3, 1), (1, 1, 2, 1)), ((1, 3, 1, 1), (1, 2, 1, 1))):
+        x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, size, stride, [(n // 2, n // 2) for n in size])
+    return x
