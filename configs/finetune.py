@@ -1,6 +1,9 @@
-"""Fine-tune a small detector on your own images.
+"""Fine-tune a small detector on your own images: COCO JSON, Pascal VOC or YOLO.
 
-python train.py --config configs/finetune.py --data path/to/export
+    python train.py --config configs/finetune.py --data path/to/export
+
+Cost: about 10 minutes on two CPU cores for up to 260 training images; larger sets get 8 epochs.
+Expected: docs/finetune.md has the result on BCCD, and what to change for more.
 """
 
 from autoassign_jax import (
@@ -8,6 +11,7 @@ from autoassign_jax import (
     BackboneConfig,
     Config,
     DataConfig,
+    DecodeConfig,
     ModelConfig,
     OptimizerConfig,
     ResizeConfig,
@@ -19,24 +23,29 @@ from autoassign_jax import (
 def get_config() -> Config:
     return Config(
         out="runs/finetune",
-        batch_size=4,
+        batch_size=2,
         keep="best",
         model=ModelConfig(
             backbone=BackboneConfig(weights="timm/resnet18.a1_in1k"),
-            channels=64,
+            channels=96,
             tower_depth=2,
             norm_groups=16,
         ),
+        decode=DecodeConfig(iou_threshold=0.65),
         data=DataConfig(
             default="none",
-            resize=ResizeConfig(short_side=320, long_side=512),
-            augment=AugmentConfig(
-                scale_range=(0.75, 1.25), brightness=0.2, contrast=0.2, saturation=0.2, hue=0.02
-            ),
+            max_shapes=2,
+            resize=ResizeConfig(short_side=384, long_side=640),
+            augment=AugmentConfig(scale_range=(0.85, 1.15), brightness=0.2, contrast=0.2, saturation=0.2),
         ),
         optimizer=OptimizerConfig(
-            name="adamw", learning_rate=1e-3, weight_decay=0.05, clip_norm=10.0, average_decay=0.99
+            name="adamw",
+            learning_rate=1.5e-3,
+            backbone_rate_factor=0.5,
+            weight_decay=0.05,
+            clip_norm=10.0,
+            average_decay=0.995,
         ),
-        schedule=ScheduleConfig(epochs=12, min_steps=900, max_steps=20_000, warmup_steps=50, decay="cosine"),
-        runtime=RuntimeConfig(evaluations=6),
+        schedule=ScheduleConfig(epochs=8, min_steps=1050, max_steps=40_000, warmup_steps=50, decay="cosine"),
+        runtime=RuntimeConfig(evaluations=4),
     )
