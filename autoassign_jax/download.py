@@ -1,7 +1,6 @@
 """Downloads that resume, are checked against their hash, and are never seen half written."""
 
 import concurrent.futures
-import contextlib
 import hashlib
 import http.client
 import logging
@@ -11,16 +10,14 @@ import shutil
 import threading
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path
 
-import filelock
 from rich import progress
 from rich.console import Console
 
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.files import cache_directory
+from autoassign_jax.files import cache_directory, locked
 
 logger = logging.getLogger(__name__)
 
@@ -74,22 +71,6 @@ def download(
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"Cannot download {_shown(url)} to {destination}: {_cause(error)}") from error
     return destination
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Hold a lock between processes, saying so if that means waiting. A killed process lets go."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path)
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        logger.info("Waiting for another process that holds %s.", path)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def require_free_space(folder: Path, needed: int) -> None:

@@ -1,10 +1,15 @@
-"""Where cached files go, and writing files so that they are never seen half written."""
+"""Where cached files go, and writing files safely: whole or not at all, and one process at a time."""
 
 import contextlib
+import logging
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
+
+logger = logging.getLogger(__name__)
 
 
 def cache_directory() -> Path:
@@ -32,3 +37,19 @@ def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text to `path`, all of it or none."""
     with atomic_path(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a lock between processes, saying so if that means waiting. A killed process lets go."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        logger.info("Waiting for another process that holds %s.", path)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

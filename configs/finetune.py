@@ -2,8 +2,8 @@
 
     python train.py --config configs/finetune.py --data path/to/export
 
-Cost: about 10 minutes on two CPU cores for up to 260 training images; larger sets get 8 epochs.
-Expected: docs/finetune.md has the result on BCCD, and what to change for more.
+Cost: about 10 minutes on two CPU cores for up to 260 images. Larger sets get 8 epochs, up to 40,000 steps.
+Expected: AP 0.60 on BCCD. docs/finetune.md says what to change for more.
 """
 
 from autoassign_jax import (
@@ -26,7 +26,7 @@ def get_config() -> Config:
         batch_size=2,
         keep="best",
         model=ModelConfig(
-            backbone=BackboneConfig(weights="timm/resnet18.a1_in1k"),
+            backbone=BackboneConfig(weights="timm/resnet18.a1_in1k", depth=18),
             channels=96,
             tower_depth=2,
             norm_groups=16,

@@ -36,7 +36,7 @@ class Arguments:
     match_ids: tyro.conf.FlagCreatePairsOff[bool] = False
     """Match classes by their category ids, not by their names."""
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE-or-NAME")] = None
-    """The config that the model was trained with. Only a custom backbone needs it."""
+    """The config that the model was trained with. A custom backbone needs it. It also sets the padding."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print JSON."""
 
@@ -45,8 +45,9 @@ def main(argv: Sequence[str]) -> int:
     """Evaluate, and print the figures as fractions."""
     arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign eval")
 
-    from autoassign_jax.inference.metrics import read_results, score_results
+    from autoassign_jax.inference.metrics import score_results
     from autoassign_jax.inference.results import with_ids_of
+    from autoassign_jax.inference.results_file import read_results
     from autoassign_jax.weights.folder import INDEX
 
     unreadable: list[Sample] = []

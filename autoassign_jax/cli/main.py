@@ -2,10 +2,12 @@
 
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
-from autoassign_jax.cli.process import show_log, tune_process
+from autoassign_jax.cli.log import show_log
+from autoassign_jax.cli.process import tune_process
 from autoassign_jax.errors import InputError, TrainingError
 
 logger = logging.getLogger(__name__)
@@ -52,3 +54,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return 1

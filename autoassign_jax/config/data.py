@@ -72,7 +72,7 @@ class DataConfig(Validated):
     """The split to train on. None picks the one that is named like a training split."""
     val_split: str | None = non_empty(None)
     """The split to evaluate on. None picks the one that is named like a validation split."""
-    val_fraction: float = such_that(0.2, lambda share: 0 <= share < 1, "at least 0 and less than 1")
+    val_fraction: float = such_that(0.2, lambda share: 0 < share < 1, "above 0 and less than 1")
     """The share of images held out for validation where there is no such split."""
     max_train_images: int | None = positive(None)
     """Use only the first so many training images."""

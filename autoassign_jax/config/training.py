@@ -19,9 +19,9 @@ class OptimizerConfig(Validated):
     learning_rate: float = positive(0.01)
     backbone_rate_factor: float = at_least(1.0, 0)
     """The backbone learns at this multiple of the learning rate."""
-    momentum: float = between(0.9, 0, 1)
+    momentum: float = such_that(0.9, lambda value: 0 <= value < 1, "at least 0 and less than 1")
     """SGD's momentum, or AdamW's beta 1."""
-    beta2: float = between(0.999, 0, 1)
+    beta2: float = such_that(0.999, lambda value: 0 <= value < 1, "at least 0 and less than 1")
     weight_decay: float = at_least(1e-4, 0)
     """Applies to everything but the scales and biases of norm layers."""
     clip_norm: float | None = positive(None)

@@ -1,5 +1,6 @@
 """The input pipeline: batches of any data set, made ahead of time by Grain's threads."""
 
+import collections
 import functools
 import logging
 import sys
@@ -13,10 +14,13 @@ from autoassign_jax.data.augment import Example, training_example
 from autoassign_jax.data.dataset import Dataset, Sample
 from autoassign_jax.data.plan import BatchPlan, Shape, group_by_shape
 from autoassign_jax.data.resize import resize_to, resized_size
-from autoassign_jax.errors import InputError, require
+from autoassign_jax.errors import InputError, TrainingError, require
 from autoassign_jax.structures import Batch, Targets
 
 logger = logging.getLogger(__name__)
+
+MAX_BLANKS_IN_A_ROW = 32
+"""More unreadable training images in a row mean that the disk is gone, not that a file is bad."""
 
 
 def train_batches(
@@ -35,6 +39,8 @@ def train_batches(
     share = plan.batch_size // host_count
     rows = range(host_index * share, (host_index + 1) * share)
 
+    is_blank = collections.deque([False], maxlen=MAX_BLANKS_IN_A_ROW)
+
     def load(step: int) -> Batch:
         shape, indices = plan.batch(step)
         batch = _blank_batch(share, shape, plan.max_boxes)
@@ -42,7 +48,14 @@ def train_batches(
             index = int(indices[row])
             rng = np.random.default_rng(np.random.SeedSequence(plan.seed, spawn_key=(step, row)))
             prepare = functools.partial(training_example, shape=shape, config=plan.config, rng=rng)
-            _fill(batch, slot, index, _or_blank(prepare, plan.dataset[index], plan.config))
+            example = _readable(prepare, plan.dataset[index])
+            is_blank.append(example is None)
+            if False not in is_blank:
+                raise TrainingError(
+                    f"{MAX_BLANKS_IN_A_ROW} training images in a row cannot be read. Once the data is back, "
+                    "the same command goes on from the last checkpoint."
+                )
+            _fill(batch, slot, index, example or _blank(plan.dataset[index], plan.config))
         return batch
 
     return _prefetch(load, range(start_step, sys.maxsize), workers=plan.config.workers)
@@ -71,7 +84,7 @@ def eval_batches(
         shape, indices = batches[position]
         batch = _blank_batch(batch_size, shape, max_boxes=0)
         for slot, index in enumerate(indices):
-            _fill(batch, slot, index, _or_blank(prepare, dataset[index], config))
+            _fill(batch, slot, index, _readable(prepare, dataset[index]) or _blank(dataset[index], config))
         return batch
 
     return _prefetch(load, range(len(batches)), workers=config.workers)
@@ -81,14 +94,18 @@ def _check_host(index: int, count: int) -> None:
     require(0 <= index < count, f"The host index must be from 0 to {count - 1}, not {index}.")
 
 
-def _or_blank(prepare: Callable[[Sample], Example], sample: Sample, config: DataConfig) -> Example:
+def _readable(prepare: Callable[[Sample], Example], sample: Sample) -> Example | None:
     """One bad file must not end a run that is hours old."""
     try:
         return prepare(sample)
     except (InputError, OSError) as error:
         logger.warning("Using a blank in place of %r, which cannot be read: %s", sample.name, error)
-        size = resized_size(sample.height, sample.width, config.resize)
-        return Example.without_boxes(np.zeros((*size, 3), np.uint8))
+        return None
+
+
+def _blank(sample: Sample, config: DataConfig) -> Example:
+    size = resized_size(sample.height, sample.width, config.resize)
+    return Example.without_boxes(np.zeros((*size, 3), np.uint8))
 
 
 def _blank_batch(size: int, shape: Shape, max_boxes: int) -> Batch:

@@ -80,7 +80,6 @@ def _read(source: Source, split: str) -> Dataset:
 
 def _hold_out(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
     """A seeded split in which training keeps an image of every class, and both sides get boxes."""
-    require(0 < fraction < 1, f"data.val_fraction must lie between 0 and 1, not {fraction}.")
     classes = [set(sample.labels.tolist()) for sample in dataset]
     remaining = collections.Counter(label for labels in classes for label in labels)
     wanted = min(max(1, round(fraction * len(dataset))), len(dataset) - 1)

@@ -40,7 +40,7 @@ class Failure:
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class GuardReport:
     """The rung that gave a result ("plain" if the call fitted), and the attempts before it."""
 
     rung: str = PLAIN
@@ -82,7 +82,7 @@ def climb(
     notify: Callable[[str], None] = warn,
     advice: str = _ADVICE,
     first_name: str = PLAIN,
-) -> tuple[T, Report]:
+) -> tuple[T, GuardReport]:
     """Run `first`, then one rung after another for as long as memory runs out.
 
     A rung is pulled only when it is needed, after the failed attempt's buffers have been freed,
@@ -95,7 +95,7 @@ def climb(
     cause: Exception | None = None
     while True:
         try:
-            return run(), Report(name, tuple(failures))
+            return run(), GuardReport(name, tuple(failures))
         except Unsuitable as reason:
             failures.append(Failure(name, str(reason)))
             outcome = "could not be run that way"

@@ -12,7 +12,7 @@ import jax
 from jax.extend import core
 
 from autoassign_jax.guard.call import Call, tracing_for_shapes
-from autoassign_jax.guard.ladder import PLAIN, Hopeless, Report, Rung, climb, warn
+from autoassign_jax.guard.ladder import PLAIN, GuardReport, Hopeless, Rung, climb, warn
 from autoassign_jax.guard.modules import Snapshot, node_finder
 from autoassign_jax.guard.options import Arguments, Options
 from autoassign_jax.guard.rungs import RETRY, advice, rungs
@@ -24,7 +24,7 @@ R = TypeVar("R")
 S = TypeVar("S")
 R_co = TypeVar("R_co", covariant=True)
 
-_FITTED = Report()
+_FITTED = GuardReport()
 with jax.core.eval_context():  # in case this module is first imported under a transformation
     _NOT_TRACING = core.get_opaque_trace_state()
 
@@ -36,7 +36,7 @@ class Guarded(Protocol[P, R_co]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
-    def last_report(self) -> Report | None:
+    def last_report(self) -> GuardReport | None:
         """How this thread's latest call went. None if it raised, was traced, or there was none."""
 
     @overload
@@ -120,7 +120,9 @@ def _guard(fn: Callable[P, R], options: Options) -> Guarded[P, R]:
             raise
         return result
 
-    def recover(args: Any, kwargs: Any, snapshot: Snapshot, failure: Exception | None) -> tuple[R, Report]:
+    def recover(
+        args: Any, kwargs: Any, snapshot: Snapshot, failure: Exception | None
+    ) -> tuple[R, GuardReport]:
         """Climb from the plain call's `failure`, or without one from the rung that is remembered."""
         again = functools.partial(plain, args, kwargs, snapshot)
         signature, tried = None, Rung(PLAIN, "", functools.partial(_raise, failure) if failure else again)

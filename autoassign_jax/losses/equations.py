@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from autoassign_jax.boxes import giou_loss
 from autoassign_jax.config.model import LossConfig
+from autoassign_jax.errors import require
 from autoassign_jax.losses.points import PointOutputs, Points
 from autoassign_jax.structures import CenterPrior
 
@@ -58,7 +59,9 @@ def positives(outputs: PointOutputs, box: Box, log_prior: PerPoint, config: Loss
     """
     log_class = _log_sigmoid(outputs.cls_logits[0]) + _log_sigmoid(outputs.objectness_logits)
     if config.box_loss:
-        box_loss = config.box_loss(jnp.stack(outputs.boxes, axis=1), box)
+        box_loss = _shaped(
+            config.box_loss(jnp.stack(outputs.boxes, axis=1), box), log_prior.shape, "box_loss"
+        )
     else:
         box_loss = giou_loss(outputs.boxes, box)
     log_location = -config.box_weight * box_loss
@@ -72,7 +75,7 @@ def positives(outputs: PointOutputs, box: Box, log_prior: PerPoint, config: Loss
 def positive_term(box: Positives, config: LossConfig) -> Float[Array, ""]:
     """What a box costs: -log(sum of w+ * P+)."""
     if config.positive_term:
-        return config.positive_term(box.log_confidence, box.log_weights)
+        return _shaped(config.positive_term(box.log_confidence, box.log_weights), (), "positive_term")
     return -jnp.maximum(jax.nn.logsumexp(box.log_weights + box.log_confidence), config.log_floor)
 
 
@@ -91,10 +94,18 @@ def negative_term(
 ) -> Float[Array, "classes points"]:
     """What each class at each point costs as background: -z^gamma * log(1 - z), with z = w- * score."""
     if config.negative_term:
-        return config.negative_term(scores, weights)
+        return _shaped(config.negative_term(scores, weights), scores.shape, "negative_term")
     z = jnp.maximum(scores * weights, config.epsilon)
     log_miss = jnp.where(z < 1, jnp.log1p(-jnp.where(z < 1, z, 0)), config.log_floor)
     return -(z**config.focal_gamma) * log_miss
+
+
+def _shaped(result: Array, shape: tuple[int, ...], field: str) -> Array:
+    """Of any other shape, the result of a user's function would broadcast in silence."""
+    require(
+        jnp.shape(result) == shape, f"loss.{field} must return the shape {shape}, not {jnp.shape(result)}."
+    )
+    return result
 
 
 @jax.custom_jvp

@@ -33,7 +33,7 @@ def conv2d(
     Maps that share a kernel, like the levels of a pyramid, go through one large matrix product.
     """
     if method == "xla":
-        return _native(list(maps), kernel.astype(maps[0].dtype), stride)
+        return _native(list(maps), kernel, stride)
     return _conv(list(maps), kernel, stride, method)
 
 

@@ -79,8 +79,8 @@ class Checkpoints:
         found = next(filter(None, map(self.read, reversed(steps))), None)
         if found is None:  # the cause may be a passing one, and starting again would overwrite the run
             raise TrainingError(
-                f"No checkpoint in {self.folder} can be read. Restore them from a copy, or delete that "
-                "folder to train from the start."
+                f"No checkpoint in {self.folder} can be read. Restore them from a copy, or choose another "
+                "--out. With --init-from, a new run starts from this one's saved model."
             )
         for path in (self.folder / str(step) for step in steps if step > found.progress.step):
             shutil.rmtree(aside := path.with_suffix(".damaged"), ignore_errors=True)

@@ -12,12 +12,15 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from autoassign_jax.config.training import RuntimeConfig
+from autoassign_jax.config.records import flatten, to_record
+from autoassign_jax.config.training import Config, RuntimeConfig
 from autoassign_jax.errors import InputError, TrainingError, require
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_PER_HOST = ("out", "data.path", "data.images", "data.workers", "runtime.coordinator", "runtime.process_id")
 
 
 def join_hosts(config: RuntimeConfig) -> None:
@@ -37,6 +40,14 @@ def join_hosts(config: RuntimeConfig) -> None:
         logger.info("No TPU slice was found, so this host trains alone (%s).", error)
     # Collectives set up their connections at first use, and give up on a host that is still compiling.
     gather(None)
+
+
+def check_same_everywhere(config: Config, data_digest: str) -> None:
+    """Hosts that differ would wait for each other for ever, or drift apart in silence."""
+    shared = {name: value for name, value in flatten(to_record(config)) if name not in _PER_HOST}
+    first, *others = gather(shared | {"the data": data_digest})
+    differing = [name for name in first if any(other.get(name) != first[name] for other in others)]
+    require(not differing, f"The hosts differ in {', '.join(differing)}. Give each the same config and data.")
 
 
 def is_leader() -> bool:
@@ -66,7 +77,7 @@ def from_leader(work: Callable[[], T]) -> T:
         return work()
     try:
         outcome: Any = work() if is_leader() else None
-    except (InputError, TrainingError) as error:
+    except (InputError, TrainingError, OSError) as error:
         outcome = error
     words = _pack(outcome)
     padded = np.resize(words, int(multihost_utils.broadcast_one_to_all(np.int32(len(words)))))

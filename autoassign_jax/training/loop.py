@@ -62,7 +62,7 @@ def _train_from_last_good_state(run: Run, stepper: Stepper) -> Evaluated:
             signal, is_due = map(max, zip(*gather((request.number, _is_due(saved_at, config))), strict=True))
             saves = bool(result or signal or is_due)
             monitor.write(result.evaluation.metrics if result else {}, sync=saves)
-            run.checkpoints.raise_if_failed()
+            from_leader(run.checkpoints.raise_if_failed)
             if saves:
                 run.save(state, progress)
                 saved_at = time.monotonic()

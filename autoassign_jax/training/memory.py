@@ -21,9 +21,11 @@ T = TypeVar("T")
 
 USABLE_SHARE = 0.8
 """The share of the free memory that a step may plan to use. The rest is for data, evaluation and saves."""
+SHRINK = 2
+"""What the micro-batch is divided by after memory has run out."""
 CPU_PIXELS = 1_100_000
 """A CPU gets no faster with more pixels than this in a micro-batch."""
-_ADVICE = "Lower data.resize, choose a smaller model, or free the device. The last checkpoint is intact."
+_ADVICE = "Free the device and go on, or start a new run with a lower data.resize or a smaller model."
 
 
 def preferred_plan(config: Config, shape: tuple[int, int]) -> MemoryPlan:
@@ -40,20 +42,27 @@ def fitted(stepper: Stepper, shape: tuple[int, int], boxes: int) -> Stepper:
 
     On a CPU this is the only protection: the kernel kills a process rather than refuse it memory.
     """
-    devices = stepper.mesh.local_devices
     while True:
-        analysis = stepper.compiled(shape, boxes).memory_analysis()
-        free = free_bytes(devices[0])
-        need = analysis.temp_size_in_bytes + analysis.argument_size_in_bytes if analysis else 0
-        need *= len(devices) if stepper.platform == "cpu" else 1
-        excess = max(gather(0.0 if free is None else need / max(USABLE_SHARE * free, 1)))
-        memory = stepper.memory
+        excess, memory = max(gather(_excess(stepper, shape, boxes))), stepper.memory
         if excess <= 1 or (memory.micro_batch_size == 1 and memory.remat):
             return stepper
         description, stepper = _exact_remedy(stepper, shrink=excess)
-        logger.warning(
-            "The step needs %.1f times the memory that it can have: going on %s.", excess, description
-        )
+        logger.warning("The step needs more memory than it can have: going on %s.", description)
+
+
+def _excess(stepper: Stepper, shape: tuple[int, int], boxes: int) -> float:
+    """What the step needs, as a multiple of what it may have."""
+    try:
+        analysis = stepper.compiled(shape, boxes).memory_analysis()
+    except jax.errors.JaxRuntimeError as error:  # a TPU's compiler refuses what does not fit
+        if is_out_of_memory(error):
+            return SHRINK
+        raise
+    devices = stepper.mesh.local_devices
+    free = free_bytes(devices[0])
+    need = analysis.temp_size_in_bytes + analysis.argument_size_in_bytes if analysis else 0
+    need *= len(devices) if stepper.platform == "cpu" else 1
+    return 0 if free is None else need / max(USABLE_SHARE * free, 1)
 
 
 def recovering(run: Callable[[Stepper], T], stepper: Stepper) -> T:
@@ -79,7 +88,7 @@ def recovering(run: Callable[[Stepper], T], stepper: Stepper) -> T:
 
 def _remedies(stepper: Stepper) -> Iterator[tuple[str, str, Stepper]]:
     while stepper.memory.micro_batch_size > 1 or not stepper.memory.remat:
-        description, stepper = _exact_remedy(stepper, shrink=2)
+        description, stepper = _exact_remedy(stepper, shrink=SHRINK)
         yield description, description, stepper
     is_float32 = stepper.architecture.dtype == "float32" and not stepper.memory.bfloat16
     if is_float32 and stepper.config.runtime.precision_fallback:

@@ -17,7 +17,7 @@ from rich.table import Column
 from autoassign_jax.data.plan import BatchPlan
 from autoassign_jax.errors import TrainingError
 from autoassign_jax.training.history import History, Line
-from autoassign_jax.training.hosts import is_leader
+from autoassign_jax.training.hosts import from_leader, is_leader
 from autoassign_jax.training.schedule import Schedule
 from autoassign_jax.training.step import StepMetrics
 
@@ -100,11 +100,15 @@ class Monitor:
         lines, self._lines = list(self._lines.values()), {}
         if evaluation:
             lines[-1] |= evaluation
-        if self._history:
+
+        def append() -> None:
+            assert self._history
             for line in lines:
                 self._history.append(line)
             if sync:
                 self._history.sync()
+
+        from_leader(append)
 
     def restart_clock(self) -> None:
         """Leave the time since the last step out of the speed."""

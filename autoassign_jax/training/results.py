@@ -11,7 +11,7 @@ import jax
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.errors import InputError
+from autoassign_jax.errors import InputError, TrainingError
 from autoassign_jax.files import write_text
 from autoassign_jax.inference.detector import Detector
 from autoassign_jax.inference.evaluation import predict_dataset
@@ -74,7 +74,10 @@ def evaluate(
 
 def write_evaluation(folder: Path, result: Evaluated, *, with_model: bool) -> None:
     if with_model:
-        result.detector.save(folder / "model")
+        try:
+            result.detector.save(folder / "model")
+        except InputError as error:
+            raise TrainingError(f"{error} Once that is mended, the same command goes on.") from error
     record = result.evaluation.metrics | {"step": result.step, "ap_per_class": result.evaluation.ap_per_class}
     write_text(folder / "eval.json", json.dumps(record, indent=2) + "\n")
 

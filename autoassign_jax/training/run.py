@@ -18,7 +18,13 @@ from autoassign_jax.errors import TrainingError
 from autoassign_jax.training import run_folder
 from autoassign_jax.training.checkpoints import Checkpoint, Checkpoints, Progress
 from autoassign_jax.training.datasets import data_digest, load_datasets
-from autoassign_jax.training.hosts import from_leader, gather, is_leader, join_hosts, training_devices
+from autoassign_jax.training.hosts import (
+    check_same_everywhere,
+    from_leader,
+    is_leader,
+    join_hosts,
+    training_devices,
+)
 from autoassign_jax.training.memory import fitted, preferred_plan
 from autoassign_jax.training.schedule import Schedule
 from autoassign_jax.training.state import TrainState, to_host
@@ -41,9 +47,8 @@ class Run:
         self.plan = BatchPlan(train, config.data, batch_size=config.batch_size, seed=config.seed)
         self.schedule = Schedule.of(config, self.plan.steps_per_epoch)
         self.checkpoints = Checkpoints(folder / "checkpoints", keep=config.runtime.keep_checkpoints)
-        digest, *others = gather(data_digest(train, val))
-        if any(other != digest for other in others):
-            raise TrainingError("The hosts read different data. Give each the same copy of the data set.")
+        digest = data_digest(train, val)
+        check_same_everywhere(config, digest)
         from_leader(lambda: run_folder.check_same_run(folder, config, digest))
         self._loaded: Checkpoint | None = from_leader(self._last_good)
         self._first = self._loaded.progress
@@ -55,6 +60,12 @@ class Run:
         memory = preferred_plan(self.config, shape)
         if self._first.memory and self._first.setting == self._setting():
             memory = MemoryPlan(**self._first.memory)
+            if memory.bfloat16 or memory.on_cpu:
+                logger.warning(
+                    "This run once ran out of memory, and goes on %s. To choose anew, change "
+                    "--runtime.micro-batch-size.",
+                    "on the CPU" if memory.on_cpu else "in bfloat16",
+                )
         stepper = Stepper(self.config, _architecture(self._first.architecture, self.config), memory)
         if self._first.step == self.schedule.total_steps:
             return stepper

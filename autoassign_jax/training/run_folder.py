@@ -14,6 +14,7 @@ from autoassign_jax.config.records import flatten, to_record
 from autoassign_jax.config.training import Config
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.files import write_text
+from autoassign_jax.training.history import read_history
 
 FORMAT_VERSION = 1
 _RESULTS = (
@@ -68,6 +69,12 @@ def check_same_run(folder: Path, config: Config, data_digest: str) -> None:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         raise InputError(f"{path} is not the config.json of a run, or is damaged. {advice}.") from None
     require(not is_newer, f"A newer autoassign-jax wrote {path}. Upgrade to go on with this run.")
+    if _is_unused(folder):
+        return
+    require(
+        (folder / "checkpoints").exists() or not (folder / "model").exists(),
+        f"{folder} holds a trained model, but no checkpoints to go on from. {advice}.",
+    )
     before = dict(flatten(to_record(Config()))) | before  # fields that did not exist yet had their defaults
     ignored = _MAY_CHANGE + (_DATA_PLACES if same_data else ())
     differences = [
@@ -76,7 +83,7 @@ def check_same_run(folder: Path, config: Config, data_digest: str) -> None:
         if value != before[name] and not name.startswith(ignored)
     ]
     if not differences and not same_data:
-        differences = ["  the data: its images, boxes or classes have changed"]
+        differences = ["  the data: its images, boxes or classes have changed, or which images can be read"]
     require(
         not differences,
         "\n".join([f"{folder} holds another run:", *differences, f"{advice}, or undo the change to go on."]),
@@ -84,15 +91,21 @@ def check_same_run(folder: Path, config: Config, data_digest: str) -> None:
 
 
 def record_run(folder: Path, config: Config, data_digest: str) -> None:
-    """Write config.json, unless it is there."""
+    """Write config.json, unless a run is under way."""
     record: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "config": to_record(config),
         "data_digest": data_digest,
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES},
     }
-    if not (folder / "config.json").exists():
+    if _is_unused(folder):
         write_text(folder / "config.json", json.dumps(record, indent=2) + "\n")
+    (folder / "checkpoints").mkdir(exist_ok=True)  # so that its absence means that it was deleted
+
+
+def _is_unused(folder: Path) -> bool:
+    """Whether no step has been taken here."""
+    return not (read_history(folder) or any(folder.glob("checkpoints/*")) or (folder / "model").exists())
 
 
 def _version(library: str) -> str | None:

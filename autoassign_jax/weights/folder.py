@@ -19,9 +19,8 @@ import safetensors.numpy
 from autoassign_jax.config.data import ResizeConfig
 from autoassign_jax.config.model import DecodeConfig, ModelConfig
 from autoassign_jax.config.records import from_record, to_record, with_fields
-from autoassign_jax.download import locked
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.files import atomic_path, write_text
+from autoassign_jax.files import atomic_path, locked, write_text
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.weights.description import Description
 from autoassign_jax.weights.tensors import (

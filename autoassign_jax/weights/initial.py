@@ -6,7 +6,7 @@ import logging
 import numpy as np
 from flax import nnx
 
-from autoassign_jax.config.model import BackboneConfig, ModelConfig
+from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.config.records import with_fields
 from autoassign_jax.config.training import Config
 from autoassign_jax.models.autoassign import AutoAssign
@@ -24,9 +24,7 @@ def initial_model(config: Config, class_names: tuple[str, ...]) -> AutoAssign:
     rngs = nnx.Rngs(config.seed)
     if config.init_from is not None:
         logger.info("Starting from the detector %s, whose architecture is kept.", config.init_from)
-        # The config's backbone weights are not used, so their name says nothing about this detector's style.
-        unused = {} if wanted.backbone.build else {"backbone.weights": BackboneConfig().weights}
-        trained = load_model(config.init_from, config=with_fields(wanted, unused))
+        trained = load_model(config.init_from, config=wanted)
         return _from_detector(trained, wanted, class_names, rngs)
     if wanted.backbone.weights is None:
         return AutoAssign(resolved(wanted), rngs=rngs)

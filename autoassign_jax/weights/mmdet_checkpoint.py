@@ -78,6 +78,7 @@ def _with_settings(config: ModelConfig, settings: Settings, path: Path, given: B
     style = _style(settings, path, given, has_bottlenecks=config.backbone.depth in BOTTLENECK_DEPTHS)
     config = dataclasses.replace(config, backbone=dataclasses.replace(config.backbone, style=style))
     if not lookup(settings, "model.bbox_head"):
+        logger.warning("Its norm layers are taken to have %d groups (model.norm_groups).", config.norm_groups)
         return config
     recipe = ModelConfig()  # its values are also mmdetection's defaults
     head, backbone = (lookup(settings, f"model.{part}.norm_cfg") for part in ("bbox_head", "backbone"))
@@ -97,12 +98,12 @@ def _style(settings: Settings, path: Path, given: BackboneConfig, *, has_bottlen
             f"its own config says that it has the {stated} style. Leave model.backbone.style unset.",
         )
         return stated
-    style = given.resolved_style
+    style = given.style or BackboneConfig().resolved_style
     logger.warning(
         "%s holds no config, so it is taken to have the %s style, with %s input%s",
         path,
         style,
-        "BGR" if given.pixels.bgr else "RGB",
+        "BGR" if style == "caffe" else "RGB",
         ", as your config says." if given.style else ". If it has not, set model.backbone.style in a config.",
     )
     return style

@@ -70,7 +70,9 @@ def check_fit(tensors: Mapping[str, np.ndarray], shapes: Shapes, problem: str) -
 def fill(module: nnx.Module, tensors: Mapping[str, np.ndarray]) -> None:
     """Set every variable of `module` from tensors that passed `check_fit`."""
     state = nnx.as_pure(nnx.state(module))
-    nnx.update(module, jax.tree.map_with_path(lambda path, old: _like(old, tensors[_name(path)]), state))
+    nnx.update(
+        module, jax.tree.map_with_path(lambda path, old: _like(old, tensors[tensor_name(path)]), state)
+    )
 
 
 def read_safetensors(path: Path) -> Tensors:
@@ -87,10 +89,13 @@ def read_safetensors(path: Path) -> Tensors:
 
 
 def _leaves(module: nnx.Module) -> dict[str, Any]:
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(nnx.as_pure(nnx.state(module)))}
+    return {
+        tensor_name(path): leaf for path, leaf in jax.tree.leaves_with_path(nnx.as_pure(nnx.state(module)))
+    }
 
 
-def _name(path: tuple) -> str:
+def tensor_name(path: tuple) -> str:
+    """The name under which the leaf at `path` of a pytree is stored."""
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 

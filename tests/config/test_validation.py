@@ -29,7 +29,7 @@ WRONG_VALUES = {
         "default": ["voc"],
         "train_split": [2017],
         "val_split": [""],
-        "val_fraction": [1, -0.1, "0.2"],
+        "val_fraction": [1, 0, -0.1, "0.2"],
         "max_train_images": [0],
         "max_val_images": [1.5],
         "keep_empty_images": ["no"],

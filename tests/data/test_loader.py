@@ -13,7 +13,7 @@ from autoassign_jax.config.data import AugmentConfig, DataConfig, ResizeConfig
 from autoassign_jax.data.loader import eval_batches, train_batches
 from autoassign_jax.data.plan import BatchPlan
 from autoassign_jax.data.resize import resize_image
-from autoassign_jax.errors import InputError
+from autoassign_jax.errors import InputError, TrainingError
 from tests.data.synthetic import make_dataset, make_sample
 
 PLAIN = DataConfig(
@@ -96,6 +96,14 @@ def test_an_unreadable_image_is_named_and_becomes_a_blank(caplog):
         assert broken.any() and batch.images[~broken].any()
         assert not batch.images[broken].any() and not batch.targets.valid[broken].any()
         assert "gone.jpg" in caplog.text and "cut short" in caplog.text
+
+
+def test_training_stops_when_no_image_can_be_read_any_more():
+    def fail():
+        raise OSError("The disk is gone.")
+
+    with pytest.raises(TrainingError, match="32 training images in a row"):
+        take(40, make_dataset([make_sample(read_image=fail)] * 4), PLAIN)
 
 
 def test_a_batch_that_does_not_divide_among_hosts_is_refused():

@@ -9,7 +9,8 @@ from pycocotools.cocoeval import COCOeval
 
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.errors import InputError
-from autoassign_jax.inference.metrics import coco_results, read_results, score_results
+from autoassign_jax.inference.metrics import coco_results, score_results
+from autoassign_jax.inference.results_file import read_results
 from autoassign_jax.structures import Prediction
 from tests.data.synthetic import make_dataset, make_sample
 

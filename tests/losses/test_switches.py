@@ -118,3 +118,9 @@ def test_without_objectness_a_score_is_the_class_probability():
     without = OUTPUTS._replace(objectness_logits=outputs.objectness_logits)
     _, losses = gradients_and_losses((without, PRIOR), TARGETS)
     np.testing.assert_allclose(losses, plain_loss(certain, PRIOR, TARGETS), rtol=1e-5)
+
+
+@pytest.mark.parametrize("field", ["box_loss", "positive_term", "negative_term"])
+def test_a_term_of_the_wrong_shape_is_refused(field):
+    with pytest.raises(ValueError, match=f"loss.{field} must return the shape"):
+        autoassign_loss(*random_case(0), LossConfig(**{field: lambda first, _: first[..., :1]}))

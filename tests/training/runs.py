@@ -61,12 +61,12 @@ class Trainer:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, env=environment, **pipes, **options)
 
-    def start_pair(self, out, *flags):
+    def start_pair(self, out, follower=()):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{probe.getsockname()[1]}"
-        flags = (*flags, "--runtime.coordinator", address, "--runtime.num-processes", "2")
-        return [self.start(out, *flags, "--runtime.process-id", str(number)) for number in range(2)]
+        flags = "--runtime.coordinator", address, "--runtime.num-processes", "2", "--runtime.process-id"
+        return [self.start(out, *flags, "0"), self.start(out, *flags, "1", *follower)]
 
     def run(self, out, *flags, **options):
         return finish(self.start(out, *flags, **options))

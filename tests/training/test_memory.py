@@ -67,6 +67,16 @@ def test_the_first_plan_fits_the_free_memory(monkeypatch, free, plan):
     assert dataclasses.astuple(memory.fitted(stepper_of(8), (64, 64), 8).memory)[:2] == plan
 
 
+def test_a_step_that_the_compiler_refuses_is_made_smaller(monkeypatch):
+    def compiled(stepper, *_):
+        if stepper.memory.micro_batch_size > 2:
+            run_out_of_memory()
+        return types.SimpleNamespace(memory_analysis=lambda: None)
+
+    monkeypatch.setattr(Stepper, "compiled", compiled)
+    assert memory.fitted(stepper_of(8), (64, 64), 8).memory == MemoryPlan(micro_batch_size=2)
+
+
 def test_the_limits_of_a_cgroup_and_its_parents_count(tmp_path):
     files = {"proc/self/cgroup": "0::/job/step\n3:cpu:/other\n"}
     for group, limit, used in (("job/step", "max", 300), ("job", 1000, 400)):

@@ -8,13 +8,26 @@ import pytest
 
 from autoassign_jax import InputError, TrainingError, train
 from autoassign_jax.training.run import open_run
-from tests.training.runs import lines_of, saved_steps
+from tests.training.runs import finish, lines_of, saved_steps
 
 
 @pytest.fixture
 def started(trainer, tmp_path):
     with open_run(trainer.config(tmp_path / "run")) as run:
+        (run.folder / "metrics.jsonl").write_text('{"step": 1}\n')
         return run.folder
+
+
+def test_a_folder_where_no_step_was_taken_is_free(trainer, tmp_path):
+    for seed in (1, 2):
+        with open_run(trainer.config(tmp_path, seed=seed)):
+            assert json.loads((tmp_path / "config.json").read_text())["config"]["seed"] == seed
+
+
+def test_a_model_whose_checkpoints_were_deleted_is_not_trained_over(trainer, started):
+    (started / "checkpoints").rename(started / "model")
+    with pytest.raises(InputError, match="no checkpoints to go on from"):
+        train(trainer.config(started))
 
 
 def test_a_changed_config_is_refused_with_the_fields_that_differ(trainer, started):
@@ -43,6 +56,12 @@ def test_a_folder_with_other_results_is_refused(trainer, tmp_path):
     (tmp_path / "model").mkdir()
     with pytest.raises(InputError, match="holds model"):
         train(trainer.config(tmp_path))
+
+
+@pytest.mark.slow
+def test_hosts_with_different_configs_are_refused(trainer, tmp_path):
+    for process in trainer.start_pair(tmp_path / "run", follower=("--seed", "1")):
+        assert "The hosts differ in seed." in finish(process, status=2)
 
 
 def not_a_number(predicted, box):

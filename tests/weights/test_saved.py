@@ -131,9 +131,7 @@ def test_a_replaced_model_is_whole_at_every_moment(saved, folder, tmp_path, monk
         for name in ("replace", "rename", "unlink", "fsync"):
             patch.setattr(os, name, with_snapshot(getattr(os, name)))
         save_model(folder, new)
-    states = {
-        (*sorted(f.name for f in m.iterdir()), (m / "model.json").read_text()): m for m in moments
-    }
+    states = {(*sorted(f.name for f in m.iterdir()), (m / "model.json").read_text()): m for m in moments}
     seen = set()
     for moment in states.values():
         loaded = load_model(moment)

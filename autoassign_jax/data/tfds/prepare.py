@@ -10,8 +10,9 @@ from autoassign_jax.data.tfds.layout import CONFIG, NAME, VERSION, newest_versio
 from autoassign_jax.data.tfds.libraries import import_array_record, import_tfds
 from autoassign_jax.data.tfds.source import open_source
 from autoassign_jax.data.tfds.writer import write_version
-from autoassign_jax.download import download, locked, require_free_space
+from autoassign_jax.download import download, require_free_space
 from autoassign_jax.errors import InputError, require
+from autoassign_jax.files import locked
 
 logger = logging.getLogger(__name__)
 

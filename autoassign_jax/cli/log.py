@@ -1,0 +1,33 @@
+"""What the commands print besides their results."""
+
+import io
+import logging
+import sys
+
+
+class _StderrHandler(logging.Handler):
+    """Looks up `sys.stderr` for each record, so that lines appear above a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        try:
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        except OSError:  # a closed pipe or a full disk must not end the run
+            self.handleError(record)
+
+
+def show_log() -> None:
+    """Print the package's log on stderr. A name that the terminal cannot show is escaped."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger = logging.getLogger("autoassign_jax")
+    logger.handlers, logger.propagate = [_StderrHandler()], False
+    logger.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of each error it raises
+    sys.unraisablehook = _show_unraisable
+
+
+def _show_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    """When one of a checkpoint's reads fails, the others finish after Orbax has closed its event loop."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
