@@ -51,8 +51,8 @@ class Runner:
         """The detections of each padded image, in its pixels. The batch must divide among the devices."""
         detections = self._predict(self._state, *jax.device_put((images, sizes), self._rows))
         return [
-            Prediction(boxes[valid], scores[valid], labels[valid])
-            for boxes, scores, labels, valid in zip(*detections, strict=True)
+            Prediction(*(np.asarray(x[valid]) for x in fields))
+            for *fields, valid in zip(*detections, strict=True)
         ]
 
 
