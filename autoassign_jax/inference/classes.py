@@ -41,7 +41,8 @@ def match_classes(
         logger.info("Classes are matched by id.")
     else:
         # Where a name is listed twice, its id decides, and then the number of boxes.
-        label_of_name = {dataset.class_names[label]: label for label in np.argsort(boxes, kind="stable")}
+        by_boxes = np.argsort(boxes, kind="stable").tolist()
+        label_of_name = {dataset.class_names[label]: label for label in by_boxes}
         exact = {(dataset.class_names[label], key): label for key, label in label_of_id.items()}
         labels = [exact.get(pair, label_of_name.get(pair[0], -1)) for pair in zip(names, ids, strict=True)]
         require(
