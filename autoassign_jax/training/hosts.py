@@ -38,6 +38,9 @@ def join_hosts(config: RuntimeConfig) -> None:
         if config.coordinator or _in_slurm_step():
             raise InputError(f"Cannot join the other processes of the run: {error}") from error
         logger.info("No TPU slice was found, so this host trains alone (%s).", error)
+    if jax.process_count() > 1:
+        # Only the leader writes the cache, and a program from there can hang with one that was just compiled.
+        jax.config.update("jax_enable_compilation_cache", False)
     # Collectives set up their connections at first use, and give up on a host that is still compiling.
     gather(None)
 
