@@ -20,6 +20,7 @@ _SHORTAGE = re.compile(
     | alloc(ation)?[ _]fail | ErrorMemoryAllocation
     | (failed\ to|unable\ to|could\ not|couldn't|cannot)\ alloc(ate)?\b
       .{0,40}?(\d\ ?(bytes|[KMGT]?i?B)\b|memory|buffer|scratch|work\ ?(space|area))
+    | YNNPACK\ operation\ failed:\ error\b  # all that a CPU kernel says when it gets no scratch memory
     | resource[ _]exhausted.*(memory|hbm|allocat)""",
     re.IGNORECASE | re.VERBOSE,
 )

@@ -43,6 +43,7 @@ def test_a_real_failure_is_recognised_and_its_size_kept():
             "jaxlib/gpu/solver.cc:37: operation gpusolverDnCreate failed: cuSolver allocation failed"
         ),
         RuntimeError("hipErrorOutOfMemory"),
+        XlaError("INTERNAL: YNNPACK operation failed: error"),
     ],
     ids=str,
 )
