@@ -1,15 +1,14 @@
-"""Train a small detector with each of the paper's switches, and write the table of docs/ablations.md.
+"""Train the quickstart with each of the paper's switches, and write the table of docs/ablations.md.
 
-python -m benchmarks.ablations --data path/to/bccd
+python -m benchmarks.ablations
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
 from benchmarks import pages, runs
-from benchmarks.workers import ROOT
 
+COMMON = "--config quickstart --steps 200 --runtime.no-report"
 VARIANTS = {
     "The full method": "",
     "The same, with another seed": "--seed 1",
@@ -22,12 +21,10 @@ VARIANTS = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, type=Path)
-    common, rows = ("--config", ROOT / "benchmarks/small_config.py", "--data", parser.parse_args().data), []
+    rows = []
     for name, flags in VARIANTS.items():
         with tempfile.TemporaryDirectory() as work:
-            metrics = runs.train(Path(work), *common, *flags.split()).metrics
+            metrics = runs.train(Path(work), *COMMON.split(), *flags.split()).metrics
         rows.append(
             (name, flags and f"`{flags}`", *(f"{metrics[key]:.3f}" for key in ("AP", "AP50", "AP75")))
         )
