@@ -37,7 +37,7 @@ class Monitor:
         self._schedule, self._plan = schedule, plan
         self._history = History(folder, start) if is_leader() else None
         self._pending: dict[int, StepMetrics] = {}
-        self._lines: dict[int, Line] = {}
+        self._lines: list[Line] = []
         self._skipped_in_a_row = 0
         self._since, self._waited, self._printed = time.perf_counter(), 0.0, -math.inf
         self._seconds_per_step: float | None = None
@@ -72,8 +72,6 @@ class Monitor:
     def collect(self) -> None:
         """Wait for the steps so far. Raises `TrainingError` after too many skipped ones in a row."""
         pending, self._pending = jax.device_get(self._pending), {}
-        if not pending:
-            return
         seconds = time.perf_counter() - self._since
         speed = {
             "images_per_second": len(pending) * self._plan.batch_size / seconds,
@@ -82,7 +80,7 @@ class Monitor:
         for step, metrics in pending.items():
             line = self._line(step, metrics) | speed
             if not metrics.applied or self._schedule.logs_after(step):
-                self._lines[step] = line
+                self._lines.append(line)
             self._skipped_in_a_row = 0 if metrics.applied else self._skipped_in_a_row + 1
             if self._skipped_in_a_row >= self._schedule.config.runtime.max_skipped_steps:
                 self.write({})
@@ -97,7 +95,7 @@ class Monitor:
 
     def write(self, evaluation: Mapping[str, float], *, sync: bool = False) -> None:
         """Write the collected lines. The last also gets the figures of its step's `evaluation`."""
-        lines, self._lines = list(self._lines.values()), {}
+        lines, self._lines = self._lines, []
         if evaluation:
             lines[-1] |= evaluation
 

@@ -105,7 +105,7 @@ def record_run(folder: Path, config: Config, data_digest: str) -> None:
 
 def _is_unused(folder: Path) -> bool:
     """Whether no step has been taken here."""
-    return not (read_history(folder) or any(folder.glob("checkpoints/*")) or (folder / "model").exists())
+    return not (any(folder.glob("checkpoints/*")) or (folder / "model").exists() or read_history(folder))
 
 
 def _version(library: str) -> str | None:
