@@ -1,4 +1,4 @@
-"""Fine-tune on the four small data sets, and write the tables of docs/finetune.md.
+"""Fine-tune on four real data sets and two made here, and write the tables of docs/finetune.md.
 
 python -m benchmarks.finetune --data path/to/sets --work path/to/runs [ROW ...]
 
@@ -6,6 +6,7 @@ All rows take about four hours on two cores. Name some to run only those: the ta
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
@@ -13,10 +14,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import pages, runs
+from benchmarks import finetune_sets, pages, runs
 
 PAGE = "finetune.md"
 
@@ -33,6 +35,8 @@ ROWS = {
     "bccd": Row("bccd"),
     "nuclei": Row("nuclei"),
     "aerial_cars": Row("aerial_cars"),
+    "aquarium_20": Row("aquarium_20"),
+    "scenes_10000": Row("scenes_10000"),
     "seed-1": Row("aquarium", "A second seed", "--seed 1"),
     "seed-2": Row("aquarium", "A third seed", "--seed 2"),
     "no-dinov2": Row(
@@ -58,6 +62,18 @@ ROWS = {
     "no-turns": Row("aerial_cars", "No quarter turns", "--data.augment.quarter-turn-probability 0"),
     "no-tiles": Row("aerial_cars", "No tiles", "--decode.tile 0"),
 }
+MADE_SETS = {"aquarium_20": finetune_sets.write_few_photos, "scenes_10000": finetune_sets.write_many_scenes}
+
+
+@contextlib.contextmanager
+def folder_of(name: str, data: Path) -> Iterator[Path]:
+    """A data set's folder in `data`, or a temporary one for a set that is made here."""
+    if name not in MADE_SETS:
+        yield data / name
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        MADE_SETS[name](Path(scratch, name), data)
+        yield Path(scratch, name)
 
 
 def measure(out: Path, data: Path, flags: str) -> dict[str, Any]:
@@ -105,4 +121,5 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
     arguments = parser.parse_args()
     for name in arguments.rows or ROWS:
-        publish(name, measure(arguments.work / name, arguments.data / ROWS[name].data, ROWS[name].flags))
+        with folder_of(ROWS[name].data, arguments.data) as folder:
+            publish(name, measure(arguments.work / name, folder, ROWS[name].flags))
