@@ -165,7 +165,7 @@ def _check_boxes(dataset: Dataset, config: ResizeConfig, stride: int, problems: 
             is_inside & ~holds_point & ~table.crowd,
             f"In an image scaled to fit {config.short_side}x{config.long_side} it holds none of the points, "
             f"{stride} pixels apart, that AutoAssign learns from. Raise --data.resize.short-side and "
-            "--data.resize.long-side, or train with --loss.force-topk.",
+            "--data.resize.long-side, or train with --loss.force-topk, as the config finetune_auto does.",
         ),
     }
     for kind, (found, message) in findings.items():
