@@ -2,7 +2,7 @@
 
 python -m benchmarks.finetune --data path/to/sets --work path/to/runs [ROW ...]
 
-All rows take about four hours on two cores. Name some to run only those: the tables keep their other rows.
+All rows take about five hours on two cores. Name some to run only those: the tables keep their other rows.
 """
 
 import argparse
