@@ -10,7 +10,9 @@ import psutil
 
 from autoassign_jax.guard import oom_guard
 
-HEADROOM = 208 * 2**20
+# Too little for 256 MiB, and enough for 128 MiB beside the 65 MiB or so that XLA takes in a call.
+# XLA aborts the process, and raises nothing, if its own working memory is what reaches the cap.
+HEADROOM = 232 * 2**20
 
 # Two programs each, or XLA would fuse the large array away.
 outer = jax.jit(lambda x: x[:, None] * x[None, :])
@@ -45,6 +47,12 @@ def gradient_in_numpy(weights, batch):
     return total / (len(batch) * weights.shape[1])
 
 
+def cap_memory():
+    """Leave the next call `HEADROOM`, whatever the compiler has kept from earlier ones."""
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + HEADROOM, hard))
+
+
 def main():
     jax.config.update("jax_platforms", "cpu")
     x = np.linspace(1, 2, 8192, dtype="float32")
@@ -57,12 +65,13 @@ def main():
     batch = np.random.default_rng(2).normal(size=(16000, 4)).astype("float32")  # the last pieces are short
     exact_gradient = gradient_in_numpy(weights, batch)
     accumulated(weights, batch[:64])
-    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + HEADROOM, hard))
 
+    cap_memory()
     table = products(jnp.asarray(x))
     error = float(np.abs(np.asarray(table) / np.outer(x[::256], x[::256]) - 1).max())
+    cap_memory()
     matrix = mask_matrix(jnp.asarray(masks), jnp.asarray(masks))
+    cap_memory()
     _, grads = accumulated(jnp.asarray(weights), jnp.asarray(batch))
     gradient_error = float(np.abs(np.asarray(grads) - exact_gradient).max() / np.abs(exact_gradient).max())
     outcome = {
