@@ -20,10 +20,16 @@ ROUNDS = 300
 CALLS = 10
 
 
-def compare(name: str, fn: Callable[..., Any], *args: Any) -> float:
-    """Print both times, and return the difference in microseconds."""
+def compare(name: str, fn: Callable[..., Any], *args: Any, is_step: bool = False) -> float:
+    """Print both times, and return the difference in microseconds. A step is given its last result."""
     guarded = oom_guard(fn)
-    sides = (lambda: jax.block_until_ready(fn(*args)), lambda: guarded(*args))
+    sides: Any = (lambda: jax.block_until_ready(fn(*args)), lambda: guarded(*args))
+    if is_step:
+        state = list(args)
+        sides = (
+            lambda: state.append(jax.block_until_ready(fn(state.pop()))),
+            lambda: state.append(guarded(state.pop())),
+        )
     rounds = [[timeit.timeit(side, number=CALLS) for side in sides] for _ in range(ROUNDS)]
     plain, with_guard = (min(times) / CALLS * 1e6 for times in zip(*rounds, strict=True))
     print(f"{name:<40} {plain:>9.1f} {with_guard:>9.1f} {with_guard - plain:>+9.1f}")
@@ -39,6 +45,9 @@ def main() -> int:
     many = {f"layer{index}": x + index for index in range(200)}
     few = [compare("one array", double, x)]
     compare("200 arrays", total, many)
+    donating = jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)
+    compare("one array, donated", donating, x + 1, is_step=True)
+    compare("200 arrays, donated", donating, jax.tree.map(jnp.copy, many), is_step=True)
 
     from flax import nnx  # from here on, the guard looks for modules among the arguments
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autoassign_jax.guard.call import Call, abstract
+from autoassign_jax.guard.call import Call
 from autoassign_jax.guard.modules import is_node
 from autoassign_jax.guard.options import Arguments
-from autoassign_jax.guard.trees import broadcast, has_axes, is_array, is_key, to_host
+from autoassign_jax.guard.trees import abstract, broadcast, has_axes, is_array, to_host
 
 _NUDGE = 1 + 1 / 64  # enough to show in bfloat16
 _dynamic_slice = jax.jit(jax.lax.dynamic_slice_in_dim, static_argnums=(2, 3))  # one program for all starts
@@ -35,42 +35,53 @@ class Batch:
         doublings = max(0, at_most // self.unit).bit_length()
         return [self.unit * 2**power for power in reversed(range(doublings))]
 
-    def pieces(self, size: int) -> Iterator[tuple[list[Any], int]]:
-        """The call's values for each piece, and its size. What is left over goes into smaller pieces."""
-        for start in range(0, self.length - size + 1, size):
-            yield self._cut(self._values, start, size), size
-        left = self.length % size
-        # Cut out of a last full piece, the small ones need no slicing program for each length of batch.
-        last = self._cut(self._values, self.length - size, size) if left else []
-        for smaller in self.piece_sizes(at_most=left):
-            if smaller <= left:
-                yield self._cut(last, size - left, smaller), smaller
-                left -= smaller
+    def spans(self, size: int) -> Iterator[tuple[int, int]]:
+        """The start and the size of each piece. What is left over goes into smaller pieces."""
+        start = 0
+        for each in self.piece_sizes(at_most=size):
+            while start + each <= self.length:
+                yield start, each
+                start += each
 
-    def _cut(self, values: list[Any], start: int, size: int) -> list[Any]:
-        values = list(values)
-        for place, axis in self.axes.items():
-            values[place] = _slice(values[place], axis, start, size)
-        return values
-
-    def pick(self, rows: np.ndarray, nudged: int) -> list[Any]:
-        """The call's values, with these rows as the batch. The floats of the first `nudged` grow a little."""
+    def cut(self, rows: slice | np.ndarray) -> list[Any]:
+        """The call's values, with these rows as the batch."""
         values = list(self._values)
         for place, axis in self.axes.items():
-            values[place] = _take(values[place], axis, rows, nudged)
+            values[place] = rows_of(values[place], axis, rows)
         return values
 
-    def row_sums(self) -> list[np.ndarray]:
-        """For each array of numbers, one sum a row. Uneven weights tell one-hot rows apart too."""
-        sums = []
+    def shuffled(self, size: int) -> np.ndarray:
+        """An order of the rows that gives each other neighbours, and the mirrored place in its piece."""
+        full = self.length - self.length % size
+        table = np.random.default_rng(0).permuted(np.arange(full).reshape(-1, size), axis=0)
+        return np.concatenate([np.arange(full, self.length), table.ravel()])[::-1]
+
+    def largest_rows(self, count: int) -> np.ndarray:
+        """Those that are furthest from being padding."""
+        sizes = np.zeros(self.length)
         for place, axis in self.axes.items():
-            array = np.moveaxis(to_host(self._values[place]), axis, 0)
-            if is_array(array):
-                weights = np.random.default_rng(0).uniform(1, 2, array.shape[1:])
-                axes = list(range(array.ndim))
-                with np.errstate(all="ignore"):  # unlike a product, einsum widens only a buffer at a time
-                    sums.append(np.einsum(array.real, axes, weights, axes[1:], [0], dtype=np.float64))
-        return sums
+            if is_array(self._values[place]):
+                rows = np.moveaxis(to_host(self._values[place]), axis, 0)
+                sizes += [np.abs(row).sum(dtype=float) for row in rows]
+        return np.argsort(-sizes)[:count]
+
+    def near_copies(self, rows: np.ndarray, is_nudged: np.ndarray) -> list[Any]:
+        """`cut(rows)`, in which the floats of some rows have grown a little."""
+        values = self.cut(rows)
+        for place, axis in self.axes.items():
+            value = values[place]
+            if is_array(value) and jnp.issubdtype(value.dtype, jnp.floating):
+                factors = np.where(is_nudged, _NUDGE, 1).astype(value.dtype)
+                values[place] = value * factors.reshape(-1, *[1] * (value.ndim - axis - 1))
+        return values
+
+    def types(self, size: int) -> dict[int, jax.ShapeDtypeStruct]:
+        """Those of the arrays that are split, in a piece of `size` rows."""
+        types = {}
+        for place, axis in self.axes.items():
+            whole = abstract(self._values[place])
+            types[place] = whole.update(shape=(*whole.shape[:axis], size, *whole.shape[axis + 1 :]))
+        return types
 
 
 def _batch_axes(call: Call, arguments: Arguments) -> tuple[dict[int, int], int]:
@@ -96,22 +107,16 @@ def _shards(array: Any, axis: int) -> int:
     return array.shape[axis] // array.sharding.shard_shape(array.shape)[axis]
 
 
-def _slice(array: Any, axis: int, start: int, size: int) -> Any:
+def rows_of(array: Any, axis: int, rows: slice | np.ndarray) -> Any:
     if isinstance(array, np.ndarray):
-        return array[(slice(None),) * axis + (slice(start, start + size),)]
-    if len(array.sharding.device_set) == 1:
-        return _dynamic_slice(array, start, size, axis)
-    return jax.device_put(jax.lax.slice_in_dim(array, start, start + size, axis=axis), array.sharding)
-
-
-def _take(array: Any, axis: int, rows: np.ndarray, nudged: int) -> Any:
-    """Through the host, which needs no compilation and works for any sharding."""
-    taken: Any = to_host(array).take(rows, axis)
-    if jnp.issubdtype(taken.dtype, jnp.floating):
-        with np.errstate(all="ignore"):
-            _slice(taken, axis, 0, nudged)[...] *= _NUDGE
-    if isinstance(array, np.ndarray):
-        return taken
-    if is_key(array):
-        taken = jax.random.wrap_key_data(taken, impl=jax.random.key_impl(array))
-    return jax.device_put(taken, abstract(array).sharding)
+        return array[(slice(None),) * axis + (rows,)]
+    is_sharded = len(array.sharding.device_set) > 1
+    if not isinstance(rows, slice):
+        whole = jax.device_put(array, next(iter(array.devices()))) if is_sharded else array
+        with jax.set_mesh(None):
+            part = jnp.take(whole, rows, axis)
+    elif is_sharded:
+        part = jax.lax.slice_in_dim(array, rows.start, rows.stop, axis=axis)
+    else:
+        part = _dynamic_slice(array, rows.start, rows.stop - rows.start, axis)
+    return jax.device_put(part, array.sharding) if is_sharded else part

@@ -1,44 +1,26 @@
-"""One call that ran out of memory: its inputs as a flat list, and what it would have returned."""
+"""One call that ran out of memory: its inputs and outputs as flat lists, and its trace."""
 
 import contextvars
+import dataclasses
 import functools
+import gc
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import primitives
+from jax.extend import core
 
 from autoassign_jax.guard.classify import summarize
-from autoassign_jax.guard.containers import Containers
-from autoassign_jax.guard.dataflow import Carried, Change, carried_inputs
-from autoassign_jax.guard.ladder import Hopeless, warn
-from autoassign_jax.guard.modules import Conform, Modules, Snapshot, is_node
+from autoassign_jax.guard.graph import Graph, constants
+from autoassign_jax.guard.ladder import Hopeless, Unsuitable
+from autoassign_jax.guard.modules import Modules, Snapshot, identical, is_node, write_into
 from autoassign_jax.guard.options import BOUND, Argument
-from autoassign_jax.guard.trees import Rebuild, flatten, is_among, is_array, is_deleted, outlines, wait
+from autoassign_jax.guard.trees import abstract, flatten, is_among, is_array, is_deleted, wait
 
 # Set while a guard traces its function, so that guards inside it do not warn about being traced.
-tracing_for_shapes = contextvars.ContextVar("tracing_for_shapes", default=False)
-
-
-def abstract(array: Any, dtype: str | None = None) -> jax.ShapeDtypeStruct:
-    """The type of an array, deleted or not. Its sharding is None if JAX is free to move it."""
-    return jax.ShapeDtypeStruct(
-        array.shape,
-        jax.dtypes.canonicalize_dtype(jnp.dtype(dtype) if dtype else array.dtype, allow_extended_dtype=True),
-        sharding=array.sharding if getattr(array, "committed", False) else None,
-        weak_type=getattr(array, "weak_type", False),
-    )
-
-
-def with_type(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-    """`array` with the dtype of `like`, and its weak type, which `astype` has no way to ask for."""
-    if (array.dtype, abstract(array).weak_type) == (like.dtype, like.weak_type):
-        return array
-    convert = primitives.convert_element_type_p
-    return convert.bind(array, new_dtype=like.dtype, weak_type=like.weak_type, sharding=None)
+is_tracing = contextvars.ContextVar("is_tracing", default=False)
 
 
 class Kind(NamedTuple):
@@ -58,19 +40,49 @@ def _kind(value: Any) -> Kind:
     return Kind((), value if isinstance(value, int | str) else type(value))
 
 
-class Trace(NamedTuple):
-    """A call, traced as a function from its arrays to those of its result and of its NNX objects."""
+@dataclasses.dataclass
+class Outcome:
+    """All that a run gave: the `count` leaves of its result, then those of the copies that it changed."""
+
+    leaves: list[Any]
+    count: int
+    replaces: dict[int, int]  # a leaf that is an NNX variable -> the place of its old value
+    rebuild: Callable[[Sequence[Any]], Any]  # to the result, the changed arguments and the NNX state
+
+    @property
+    def result_leaves(self) -> list[Any]:
+        return self.leaves[: self.count]
+
+
+@dataclasses.dataclass
+class Trace:
+    """A call, traced as a function from its arrays to those of its outcome."""
 
     traced: jax.stages.Traced
     inputs: list[int]  # the place in the call's values of each input
-    outputs: dict[int, int]  # a leaf of the result that is an array -> its output
-    variables: dict[int, int]  # the place of an NNX array -> the output that holds its new value
-    leaf_count: int
-    outlines: frozenset[Hashable]  # of the containers in the result
+    outputs: list[int]  # the leaf of the outcome that each output is
+    outcome: Outcome  # with the types of the outputs in their place
+    tracer: Any  # JAX's own object for this trace, which each of its tracers refers to
+    changes_self: bool  # or another object of the caller's, which a program could not do
 
-    def carried(self) -> list[Carried]:
-        """For each output, the places whose values live on in it."""
-        return carried_inputs(self.traced.jaxpr.jaxpr, [{place: Change.NONE} for place in self.inputs])
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return Graph.of(self.traced.jaxpr)
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        """The plain call as one program, or None. On an accelerator, compiling can run out of memory."""
+        try:
+            return self.traced.lower().compile()
+        except (RuntimeError, ValueError):
+            return None
+
+    @property
+    def result_bytes(self) -> int:
+        """Of the outputs that are new."""
+        jaxpr = self.traced.jaxpr.jaxpr
+        given = set(map(id, jaxpr.invars))
+        return sum(x.aval.size * x.aval.dtype.itemsize for x in jaxpr.outvars if id(x) not in given)
 
     def donated(self) -> set[int]:
         """The places whose arrays a call uses up."""
@@ -82,6 +94,27 @@ class Trace(NamedTuple):
         }
         return {place for place, each in zip(self.inputs, jaxpr.invars, strict=True) if id(each) in donated}
 
+    def passed_on(self) -> dict[int, int]:
+        """The leaves that are inputs, unchanged, with their places."""
+        places = dict(zip(self.graph.inputs, self.inputs, strict=True))
+        outputs = zip(self.outputs, self.graph.outputs, strict=True)
+        return {leaf: places[value] for leaf, value in outputs if value in places}
+
+    def arguments(self, values: Sequence[Any]) -> list[Any]:
+        """Those of a program that is made from this trace, with its constants as inputs."""
+        return [*(values[place] for place in self.inputs), *constants(self.traced.jaxpr)]
+
+    def leaves_with(self, arrays: Sequence[Any]) -> list[Any]:
+        """The leaves of the outcome, given the outputs."""
+        outputs = dict(zip(self.outputs, arrays, strict=True))
+        return [outputs.get(index, leaf) for index, leaf in enumerate(self.outcome.leaves)]
+
+    def require_no_side_effect(self) -> None:
+        """Raise `Unsuitable` if the function does something with its arrays that the trace does not show."""
+        gc.collect()
+        if self.changes_self or any(isinstance(x, jax.core.Tracer) for x in gc.get_referrers(self.tracer)):
+            raise Unsuitable("it stores a value in `self` or elsewhere; let the guarded function return it")
+
 
 class Call:
     """`fn(*args, **kwargs)`, ready to be run again with other values.
@@ -91,8 +124,14 @@ class Call:
     """
 
     def __init__(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], snapshot: Snapshot
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        snapshot: Snapshot,
+        may_donate: bool,
     ) -> None:
+        self._may_donate = may_donate
         self.snapshot = snapshot
         self.arguments: list[tuple[Argument, Any]] = [*enumerate(args), *kwargs.items()]
         self.bound: list[tuple[Argument, Any]] = [(BOUND, fn)]
@@ -101,15 +140,17 @@ class Call:
         leaves, self._rebuild = flatten((fn, args, kwargs), is_node)
         self.argument_leaves = range(len(flatten(fn, is_node)[0]), len(leaves))
         self._node_places = [place for place, leaf in enumerate(leaves) if is_node(leaf)]
-        self._modules = Modules([leaves[place] for place in self._node_places])
-        self.values = leaves + self._modules.values
+        self.modules = Modules([leaves[place] for place in self._node_places])
+        self.values = leaves + self.modules.values
+        self._why_untraceable = ""
 
     @functools.cached_property
     def owners(self) -> list[Argument]:
         """The argument that each of the values belongs to."""
         owners = [name for name, tree in self.bound + self.arguments for _ in flatten(tree, is_node)[0]]
-        return owners + [owners[self._node_places[node]] for node in self._modules.node_of_value]
+        return owners + [owners[self._node_places[path[0].key]] for path in self.modules.paths]
 
+    @functools.cached_property
     def signature(self) -> tuple[Kind, ...]:
         """What decides how much memory the call needs: the arrays' types, and likely static values."""
         names = Kind((), tuple(name for name, _ in self.arguments))
@@ -122,8 +163,8 @@ class Call:
         for name, value in (*passed, *reachable):
             if is_deleted(value):
                 raise Hopeless(
-                    f"It cannot be retried: {name} was donated to the failed attempt, and is gone. "
-                    "Do not donate it, or guard a function that passes on a copy."
+                    f"It cannot be retried: {name} was donated, and is gone. "
+                    "Guard the jitted function that donates it, so that the guard can keep a copy."
                 )
             try:
                 wait(value if is_array(value) else None)
@@ -133,97 +174,121 @@ class Call:
                     f"({summarize(error)}). Guard the function that made it."
                 ) from None
 
-    def with_copies(self, values: Sequence[Any], places: Iterable[int]) -> list[Any]:
-        """`values`, with copies of the caller's arrays at `places`, which the function may then donate."""
+    def run(self, values: Sequence[Any], *, on_copies: bool = False) -> Outcome:
+        """Call the function on `values` and wait. NNX objects are copied if they differ, or `on_copies`."""
         values = list(values)
-        for place in places:
-            is_callers = place in self.argument_leaves and values[place] is self.values[place]
-            if is_callers and isinstance(values[place], jax.Array):
+        for place in self._donated:  # the caller's arrays must outlive a failure
+            if isinstance(values[place], jax.Array):
                 values[place] = values[place].copy()
-        return values
+        outcome = self._run(values, on_copies)
+        wait(outcome.leaves)
+        self.snapshot.wait_for_updates()
+        return outcome
 
-    def run(self, values: Sequence[Any]) -> tuple[Any, list[Any]]:
-        """The result for `values`, not waited for, and the NNX objects that the function was given."""
-        leaves = list(values[: self.argument_leaves.stop])
-        nodes = self._modules.with_values(values[len(leaves) :])
+    def finish(self, outcome: Outcome, leaves: Sequence[Any]) -> Any:
+        """The result with these leaves. The caller's arguments get their changes once all has succeeded."""
+        result, changed, state = outcome.rebuild(wait(leaves))
+        self.snapshot.wait_for_updates()
+        self.modules.update(state)
+        for index, content in changed.items():
+            write_into(self.arguments[index][1], content)
+        return result
+
+    @functools.cached_property
+    def _donated(self) -> set[int]:
+        if self.trace is not None:
+            return self.trace.donated()
+        return set(range(len(self.values))) if self._may_donate else set()
+
+    def _run(self, values: list[Any], on_copies: bool = False) -> Outcome:
+        leaves = values[: self.argument_leaves.stop]
+        nodes = self.modules.with_values(values[len(leaves) :], on_copies)
         for place, node in zip(self._node_places, nodes, strict=True):
             leaves[place] = node
         fn, args, kwargs = self._rebuild(leaves)
-        originals = [tree for _, tree in self.arguments]
-        copies = Containers(tree for tree in (*args, *kwargs.values()) if not is_among(originals, tree))
+        given = dict(enumerate([*args, *kwargs.values()]))
+        before = {
+            i: flatten(tree, is_node)[0] for i, tree in given.items() if tree is not self.arguments[i][1]
+        }
+
         result = fn(*args, **kwargs)
-        if copies.changed() and not tracing_for_shapes.get():
-            warn("oom_guard passed a copy of a dict or list, so the function's changes to it are lost")
-        return result, nodes
 
-    def flatten_result(self, result: Any, nodes: list[Any]) -> tuple[list[Any], Rebuild]:
-        """The leaves of a result. An NNX argument that it returns is one leaf: the caller's own object."""
-        originals = dict(zip(map(id, nodes), self._modules.nodes, strict=True))
-        leaves, rebuild = flatten(result, functools.partial(is_among, nodes))
-        return [originals.get(id(leaf), leaf) for leaf in leaves], rebuild
+        changed = {i: given[i] for i in before if not identical(before[i], flatten(given[i], is_node)[0])}
+        return self._outcome(result, changed, self.modules.state_of(nodes), nodes)
 
-    @property
-    def has_nodes(self) -> bool:
-        return bool(self._modules.nodes)
-
-    def is_given_node(self, leaf: Any) -> bool:
-        return is_among(self._modules.nodes, leaf)
-
-    def store_state(self, nodes: list[Any], values: Sequence[Any], conform: Conform) -> None:
-        """Bring the updates of a run with `values` to the caller's NNX objects, through `conform`."""
-        self.snapshot.conform_updates(conform)
-        self._modules.write_back(nodes, values[self.argument_leaves.stop :], conform)
-        self.snapshot.wait_for_updates()
+    def _outcome(self, result: Any, changed: dict[int, Any], state: Any, nodes: list[Any]) -> Outcome:
+        """An NNX argument that is returned is one leaf: the caller's own object."""
+        is_given = functools.partial(is_among, nodes)
+        leaves, rebuild = flatten((result, changed), is_given)
+        originals = dict(zip(map(id, nodes), self.modules.nodes, strict=True))
+        leaves = [originals.get(id(leaf), leaf) for leaf in leaves]
+        variables, structure = jax.tree.flatten_with_path(state)
+        places = {path: place for place, path in enumerate(self.modules.paths, self.argument_leaves.stop)}
+        end = len(leaves)
+        return Outcome(
+            leaves + [value for _, value in variables],
+            len(flatten(result, is_given)[0]),
+            {leaf: places[path] for leaf, (path, _) in enumerate(variables, end) if path in places},
+            lambda new: (*rebuild(new[:end]), jax.tree.unflatten(structure, new[end:])),
+        )
 
     @functools.cached_property
     def trace(self) -> Trace | None:
-        """That of the plain call."""
+        """That of the plain call. NumPy arrays stay as they are, since NumPy may compute in more bits."""
+        if not any(isinstance(value, np.ndarray) and is_array(value) for value in self.values):
+            return self.full_trace
+        types = {place: abstract(x) for place, x in enumerate(self.values) if isinstance(x, jax.Array)}
+        return self._trace(types) or self.full_trace
+
+    @functools.cached_property
+    def full_trace(self) -> Trace | None:
+        """With NumPy arrays among the inputs too."""
         return self.trace_with({})
 
-    def trace_with(self, dtypes: Mapping[int, str]) -> Trace | None:
-        """The call with `dtypes` at some places, or None if it cannot be traced. Only arrays are abstract."""
-        inputs = [place for place, value in enumerate(self.values) if is_array(value)]
+    def trace_with(self, types: Mapping[int, jax.ShapeDtypeStruct]) -> Trace | None:
+        """The call with other `types` at some places, or None if it cannot be traced."""
+        return self._trace({p: types.get(p, abstract(x)) for p, x in enumerate(self.values) if is_array(x)})
+
+    def required_trace(self, lack: str = "") -> Trace:
+        if self.trace is None:
+            raise Unsuitable(f"{lack}it cannot be traced ({self._why_untraceable})")
+        return self.trace
+
+    def _trace(self, types: dict[int, jax.ShapeDtypeStruct]) -> Trace | None:
         found: dict[str, Any] = {}
 
         def arrays_to_arrays(tracers: list[Any]) -> list[Any]:
-            values = list(self.values)
-            for place, tracer in zip(inputs, tracers, strict=True):
-                values[place] = tracer
-            result, nodes = self.run(values)
-            given = functools.partial(is_among, nodes)
-            leaves, _ = flatten(result, given)
-            new_values = enumerate(self._modules.values_in(nodes), self.argument_leaves.stop)
-            arrays: list[Any] = []
-            found["outputs"] = _gather(enumerate(leaves), arrays)
-            found["variables"] = _gather(new_values, arrays)
-            found.update(leaf_count=len(leaves), outlines=frozenset(outlines(result, given)))
-            return arrays
+            with core.take_current_trace() as found["tracer"]:
+                pass
+            inputs = dict(zip(types, tracers, strict=True))
+            outcome = self._run([inputs.get(place, value) for place, value in enumerate(self.values)])
+            found["changes_self"] = bool(self.snapshot.changed_containers())
+            found["outputs"] = [i for i, leaf in enumerate(outcome.leaves) if isinstance(leaf, jax.Array)]
+            skeleton = [jax.typeof(x) if isinstance(x, jax.Array) else x for x in outcome.leaves]
+            result, changed, state = outcome.rebuild(skeleton)  # `outcome` would keep tracers alive
+            found["outcome"] = self._outcome(result, changed, state, self.modules.nodes)
+            return [outcome.leaves[index] for index in found["outputs"]]
 
-        token = tracing_for_shapes.set(True)
+        token = is_tracing.set(True)
         try:
-            types = [abstract(self.values[place], dtypes.get(place)) for place in inputs]
-            traced = jax.jit(arrays_to_arrays, keep_unused=True).trace(types)
-            return Trace(traced, inputs, **found)
-        except Exception:  # the function is the user's, and may refuse a tracer in any way
+            traced = jax.jit(arrays_to_arrays, keep_unused=True).trace(list(types.values()))
+            return Trace(traced, list(types), **found)
+        except Exception as error:  # the function is the user's, and may refuse a tracer in any way
+            self._why_untraceable = summarize(error, width=160)
             return None
         finally:
-            tracing_for_shapes.reset(token)
+            is_tracing.reset(token)
             self.snapshot.roll_back()
 
-    def expected(self, count: int, read: Callable[[Any], Any] = lambda traced: traced.out_info) -> list[Any]:
-        """For each of the `count` leaves of the result, its abstract value; None where that is unknown."""
-        if self.trace is None or self.trace.leaf_count != count:
-            return [None] * count
-        outputs = read(self.trace.traced)
-        known = {leaf: outputs[output] for leaf, output in self.trace.outputs.items()}
-        return [known.get(leaf) for leaf in range(count)]
-
-
-def _gather(values: Iterable[tuple[int, Any]], arrays: list[Any]) -> dict[int, int]:
-    """Append the arrays among numbered `values` to `arrays`, and return where each number went."""
-    positions = {}
-    for number, value in values:
-        if is_array(value):
-            positions[number] = len(arrays)
-            arrays.append(value)
-    return positions
+    def expected(self, outcome: Outcome, outputs: Sequence[Any] | None = None) -> list[Any]:
+        """For each leaf, its type in the plain call or its entry in `outputs`, or None if unknown."""
+        known = {}
+        if self.trace is not None and self.trace.outcome.count == outcome.count:
+            end = (
+                len(outcome.leaves)
+                if len(outcome.leaves) == len(self.trace.outcome.leaves)
+                else outcome.count
+            )
+            pairs = zip(self.trace.outputs, outputs or self.trace.traced.jaxpr.out_avals, strict=True)
+            known = {leaf: each for leaf, each in pairs if leaf < end}
+        return [known.get(leaf) for leaf in range(len(outcome.leaves))]

@@ -1,162 +1,200 @@
-"""Checking, on a few rows, that a function treats each row on its own, as splitting assumes."""
+"""Reading from a call's trace whether it treats each row on its own, as splitting assumes.
 
-from collections.abc import Callable
-from typing import Any
+The traces for the whole batch and for a piece are read side by side. The axes on which they differ hold the
+rows, and each operation must be one that can be cut along just those.
+"""
 
-import jax
-import jax.numpy as jnp
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
-from autoassign_jax.guard.batch import Batch
-from autoassign_jax.guard.call import Call
-from autoassign_jax.guard.joining import Joiner, Rule, joined_shape
+from autoassign_jax.guard.call import Trace
+from autoassign_jax.guard.cuts import SUM, cuts_of
+from autoassign_jax.guard.graph import Graph, Operation, Value, bodies_in
+from autoassign_jax.guard.joining import Rule
 from autoassign_jax.guard.ladder import Unsuitable
-from autoassign_jax.guard.options import REDUCTIONS
-from autoassign_jax.guard.state import previous_values
-from autoassign_jax.guard.trees import has_axes, is_array, to_host
+from autoassign_jax.guard.trees import same
 
-_ROWS = 16  # on each device
-_ENTRIES = 2**14  # that are compared, of a row or of a mean
-
-# Allowances for rounding, relative to the size of an output.
-_SAME_PROGRAM = 1e-5
-_FLOAT32 = 1e-4
-_COARSE = 2e-2  # 16-bit arithmetic, and an accelerator's matrix products
-
-# (the call's values, their number of rows) -> the leaves of the result, and how each is joined
-Run = Callable[[list[Any], int], tuple[list[Any], list[Rule]]]
-
-
-def check_rows(call: Call, batch: Batch, run: Run, piece_size: int, row_sums: list[np.ndarray]) -> None:
-    """Raise `Unsuitable` if rows interact.
-
-    Padding hides a sum over rows, so a sample takes the largest and the smallest rows of each array.
-    Those in turn hardly attend to each other, so it also pairs the smallest with near copies of themselves.
-    Small pieces take several samples, since two rows may well tie in a sort.
-    """
-    wanted = min(_ROWS * batch.unit, batch.length)
-    count = min(piece_size, _ROWS * batch.unit)
-    half = count // 2
-    orders = [np.argsort(sums) for sums in row_sums if sums.min() != sums.max()]
-    ranked = np.stack(orders or [np.arange(batch.length)], axis=1)
-    for start in range(0, wanted // count * half, half):
-        largest = ranked[::-1].ravel()[start:][:half]
-        smallest = ranked.ravel()[start:][: count - half]
-        _check_sample(call, batch, run, largest, smallest)
+_SHAPE_PARAMS = frozenset({"shape", "new_sizes", "limit_indices", "slice_sizes", "length"})
+_PRODUCTS = frozenset({"mul", "div", "dot_general", "conv_general_dilated"})
+_ALL, _FIRST = slice(None), slice(1)
+# The operands in which each primitive is linear. A gradient is made of these and of products.
+_LINEAR = {
+    **dict.fromkeys(["add", "add_any", "sub", "concatenate", "stack", "pad", "complex"], _ALL),
+    **dict.fromkeys(["neg", "broadcast_in_dim", "reshape", "transpose", "squeeze", "rev", "tile"], _FIRST),
+    **dict.fromkeys(["slice", "dynamic_slice", "gather", "split", "unstack", "sharding_constraint"], _FIRST),
+    **dict.fromkeys(["reduce_sum", "cumsum", "reduce_window_sum", "select_and_scatter_add"], _FIRST),
+    **dict.fromkeys(["convert_element_type", "real", "imag", "conj", "fft"], _FIRST),
+    "select_n": slice(1, None),
+    "dynamic_update_slice": slice(2),
+    "scatter": slice(0, 3, 2),
+    "scatter-add": slice(0, 3, 2),
+}
 
 
-def _check_sample(call: Call, batch: Batch, run: Run, largest: np.ndarray, smallest: np.ndarray) -> None:
-    half = len(largest)
-    unlike = np.concatenate([largest, smallest])
-    alike = np.concatenate([smallest[:half], smallest])
+class Term(NamedTuple):
+    """How an array of a piece relates to that of the whole batch."""
 
-    def results(rows: np.ndarray, nudged: int = 0) -> tuple[list[Any], list[Rule]]:
-        leaves, rules = run(batch.pick(rows, nudged), len(rows))
-        samples = [_sample(leaf, rule, len(rows)) for leaf, rule in zip(leaves, rules, strict=True)]
-        return samples, [0 if isinstance(rule, int) else rule for rule in rules]
-
-    def also_in_halves(rows: np.ndarray, nudged: int) -> tuple[list[Any], list[Rule]]:
-        whole, rules = results(rows, nudged)
-        if half % batch.unit == 0:
-            halves = [results(rows[:half], nudged)[0], results(rows[half:])[0]]
-            _compare_halves(call, whole, halves, rules, half)
-        return whole, rules
-
-    among_unlike, rules = also_in_halves(unlike, 0)
-    among_alike, _ = also_in_halves(alike, half)
-    by_row = [index for index, rule in enumerate(rules) if rule == 0]
-    backwards = results(unlike[::-1])[0] if by_row else []
-    for index in by_row:
-        expected = among_unlike[index]
-        if _differ(expected[half:], among_alike[index][half:], 0):
-            raise _rows_interact("the other rows")
-        if _differ(expected, backwards[index][::-1], _COARSE * _spread(expected)):
-            raise _rows_interact("its position in the batch")
+    power: int = 0  # it is larger by this power of the piece's share of the rows
+    is_sum: bool = False  # it is the piece's part of a sum over the rows
+    is_zero: bool = False
+    is_position: bool = False  # it depends on where a row is in the batch
+    is_unknown: bool = False
 
 
-def _sample(leaf: Any, rule: Rule, size: int) -> Any:
-    """Evenly spaced entries of an output, on the host: a row of them for each row of the batch, or one."""
-    joined_shape(leaf, rule, size, size)
-    if rule is None or not has_axes(leaf):
-        return leaf
-    array = to_host(leaf)
-    if isinstance(rule, int):
-        table = np.moveaxis(array, rule, 0).reshape(size, array.size // size)
-    else:
-        table = array.reshape(1, array.size)
-    return table[:, :: 1 + table.shape[1] // _ENTRIES].copy()
+_UNKNOWN = Term(is_unknown=True)
+_JOINED = {"mean": Term(-1, is_sum=True), "sum": Term(0, is_sum=True)}
 
 
-def _compare_halves(
-    call: Call, whole: list[Any], halves: list[list[Any]], rules: list[Rule], half: int
-) -> None:
-    joiner = Joiner(2 * half)
-    for leaves in halves:
-        joiner.add(leaves, rules, half)
-    previous = previous_values(call) if "mean" in rules else {}
-    norms = [
-        _size(terms, previous.get(index, [])) if rule in REDUCTIONS else 0
-        for index, (rule, *terms) in enumerate(zip(rules, *halves, strict=True))
-    ]
-    for expected, found, rule, norm in zip(whole, joiner.result(), rules, norms, strict=True):
-        if rule == 0 and _mostly_differ(expected, found):
-            raise _rows_interact("the other rows, or on their number")
-        scale = norm + max(norms) / 100  # a gradient that is zero in theory is all rounding error
-        if rule not in REDUCTIONS or not _differ(expected, found, _FLOAT32 * scale):
+def proves_independent(whole: Trace, piece: Trace, share: float, rules: Sequence[Rule]) -> bool:
+    """Whether pieces, joined by `rules`, are shown to give the whole. Raises `Unsuitable` if they do not."""
+    if (whole.outputs, len(whole.outcome.leaves)) != (piece.outputs, len(piece.outcome.leaves)):
+        return False
+    terms = _terms(whole.graph, piece.graph, Term(), share)
+    for leaf, term, *values in zip(
+        whole.outputs, terms, whole.graph.outputs, piece.graph.outputs, strict=True
+    ):
+        rule = rules[leaf] if leaf < len(rules) else None
+        if term.is_position:
+            raise _rows_interact("a row's result depends on its position in the batch")
+        if term.is_unknown or term.is_zero:
             continue
-        if _differ(expected, found, _COARSE * scale) or not _rounds_coarsely(call):
-            raise Unsuitable(
-                f"an output is not the {rule} of its pieces: the rows interact, or do not have equal "
-                "weights, or out_axes is wrong"
-            )
+        if isinstance(rule, str) and _as_sum(term) != _JOINED[rule]:
+            raise Unsuitable(f"an output is not the {rule} of its pieces; see out_axes")
+        if rule is None and (term != Term() or _row_axes(*values)):
+            raise Unsuitable("an output without a batch axis differs from piece to piece")
+        if isinstance(rule, int) and (term != Term() or _row_axes(*values) != [rule]):
+            raise _rows_interact("a row's result depends on the other rows, or on their number")
+    others = (index for index in range(len(rules)) if index not in whole.outputs)
+    is_all_traced = all(
+        rules[i] is None and same(whole.outcome.leaves[i], piece.outcome.leaves[i]) for i in others
+    )
+    return is_all_traced and not any(term.is_unknown for term in terms)
 
 
-def _size(terms: list[Any], previous: list[Any]) -> float:
-    """That of a mean or sum: of its terms, which may cancel. For new weights, it is that of the update."""
-    origins = [0, *(_finite(_sample(value, "mean", 1)) for value in previous)]
-    return min(max(_norm(_finite(term) - origin) for term in terms) for origin in origins)
+def _terms(whole: Graph, piece: Graph, given: Term, share: float) -> list[Term]:
+    """Those of the outputs, if each input is as `given`."""
+    if [each.name for each in whole.operations] != [each.name for each in piece.operations]:
+        return [_UNKNOWN] * len(whole.outputs)
+    known = dict.fromkeys(whole.inputs, given)
+    twins = dict(zip(whole.inputs, piece.inputs, strict=True))
+
+    def read(value: Value, twin: Value) -> Term:
+        if value.constant is not None and twin.constant is not None:
+            return _constant(value, twin, share)
+        return known[value] if twins.get(value) is twin else _UNKNOWN
+
+    for operation, twin in zip(whole.operations, piece.operations, strict=True):
+        term = _through(operation, twin, list(map(read, operation.inputs, twin.inputs)), share)
+        known.update(dict.fromkeys(operation.outputs, term))
+        twins.update(zip(operation.outputs, twin.outputs, strict=False))
+    return list(map(read, whole.outputs, piece.outputs))
 
 
-def _rounds_coarsely(call: Call) -> bool:
-    if jax.default_backend() != "cpu":
-        return True
-    if call.trace is not None:
-        return "f16[" in str(call.trace.traced.jaxpr)
-    return any(value.dtype.name in ("float16", "bfloat16") for value in call.values if is_array(value))
+def _constant(value: Value, twin: Value, share: float) -> Term:
+    """A constant may hold the number of rows, as the divisor of a mean does."""
+    if value.shape or twin.shape or value.aval.dtype.kind not in "biufV":
+        return Term() if value.constant is twin.constant or same(value.constant, twin.constant) else _UNKNOWN
+    whole, piece = float(value.constant), float(twin.constant)
+    if whole == piece or np.isnan([whole, piece]).all():
+        return Term(is_zero=whole == 0)
+    powers = [power for power in (1, -1) if np.isclose(piece, whole * share**power, rtol=1e-6, atol=0)]
+    return Term(powers[0]) if powers else _UNKNOWN
+
+
+def _through(operation: Operation, twin: Operation, terms: list[Term], share: float) -> Term:
+    """The term of an operation's results, from those of its operands."""
+    name = operation.name
+    for key, value in operation.params.items():
+        if key not in _SHAPE_PARAMS and not bodies_in({key: value}) and value != twin.params[key]:
+            terms = [*terms, _UNKNOWN]
+    ins = tuple(map(_row_axes, operation.inputs, twin.inputs))
+    outs = _row_axes(operation.outputs[0], twin.outputs[0]) if operation.outputs else []
+    has_rows = any(ins) or bool(outs)
+    if name in ("scan", "while", "cond", "shard_map"):
+        return _through_bodies(operation, twin, terms, share)
+
+    cuts, cut = cuts_of(operation), None
+    if has_rows:
+        matching = (
+            each
+            for each in cuts or ()
+            if [[a] * (a is not None) for a in (*each.inputs, each.axis)] == [*ins, outs]
+        )
+        cut = next(matching, None)
+        # `logits[arange(n), labels]` looks a row up by its position, and a reshape may interleave the rows.
+        is_lookup = name.startswith(("gather", "scatter")) and terms[1].is_position
+        if cuts is None or is_lookup or (cut is None and name == "reshape"):
+            return _UNKNOWN
+        if (
+            cut is None
+            or cut.join not in (None, SUM)
+            or (cut.is_positional and name.startswith(("gather", "scatter")))
+        ):
+            raise _rows_interact(f"{name} works across them")
+        if any(term.is_sum for term in terms):
+            raise _rows_interact("a row's result depends on a sum over the rows")
+    if any(term.is_position for term in terms) or (cut and cut.is_positional):
+        return Term(is_position=True)
+    if any(term.is_unknown for term in terms):
+        return _UNKNOWN
+    term = _combined(operation, terms)
+    if cut and cut.axis is None:
+        return (
+            _UNKNOWN
+            if name == "scatter-add" and not terms[0].is_zero
+            else term._replace(is_sum=not term.is_zero)
+        )
+    return term
+
+
+def _through_bodies(operation: Operation, twin: Operation, terms: list[Term], share: float) -> Term:
+    """Sums and factors are not followed through control flow, nor a loop over the rows that has a carry."""
+    given = Term() if all(term._replace(is_zero=False) == Term() for term in terms) else _UNKNOWN
+    bodies = list(zip(operation.bodies(), twin.bodies(), strict=True))
+    results = [term for pair in bodies for term in _terms(*pair, given, share)]
+    if operation.params.get("length") != twin.params.get("length"):
+        stacked = zip(operation.outputs, bodies[0][0].outputs, strict=True)
+        if any(outer.shape == inner.shape for outer, inner in stacked):
+            raise _rows_interact("a scan carries a value from row to row")
+    if any(term.is_position for term in [*terms, *results]):
+        return Term(is_position=True)
+    return given if all(term._replace(is_zero=False) == Term() for term in results) else _UNKNOWN
+
+
+def _combined(operation: Operation, terms: list[Term]) -> Term:
+    """Factors and sums pass only through what is linear in them."""
+    name = operation.name
+    if name in _PRODUCTS:
+        left, right = terms
+        if left.is_zero or (right.is_zero and name != "div"):
+            return Term(is_zero=True)
+        if not (right.is_sum and (left.is_sum or name == "div")):
+            return Term(left.power + right.power * (-1 if name == "div" else 1), left.is_sum or right.is_sum)
+    is_rounding = name == "convert_element_type" and operation.outputs[0].aval.dtype.kind in "biu"
+    linear = range(len(terms))[_LINEAR[name]] if name in _LINEAR and not is_rounding else range(0)
+    summands = {terms[index] for index in linear if not terms[index].is_zero}
+    if any(term.is_sum for term in summands):
+        summands = set(map(_as_sum, summands))
+    rest = [term for index, term in enumerate(terms) if index not in linear]
+    if len(summands) < 2 and not any(term.power or term.is_sum for term in rest):
+        return summands.pop() if summands else Term(is_zero=bool(linear))
+    if any(term.is_sum for term in terms):
+        raise Unsuitable(f"the rows interact, or do not have equal weights: {name} takes a sum over them")
+    return _UNKNOWN
+
+
+def _as_sum(term: Term) -> Term:
+    """What is the same in every piece is also the mean of the pieces."""
+    return term if term.is_sum else Term(term.power - 1, is_sum=True)
+
+
+def _row_axes(value: Value, twin: Value) -> list[int]:
+    return [
+        axis for axis, sizes in enumerate(zip(value.shape, twin.shape, strict=False)) if len(set(sizes)) > 1
+    ]
 
 
 def _rows_interact(cause: str) -> Unsuitable:
-    return Unsuitable(f"the rows interact, so pieces would be wrong: a row's result depends on {cause}")
-
-
-def _finite(array: Any) -> np.ndarray:
-    wide = np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64)
-    return np.where(np.isfinite(wide), wide, 0)
-
-
-def _norm(array: Any) -> float:
-    return float(np.linalg.norm(_finite(array)))
-
-
-def _spread(table: np.ndarray) -> float:
-    """How far the rows are from their mean. Unlike their size, a common offset does not inflate it."""
-    return _norm(_finite(table) - _finite(table).mean(0)) if is_array(table) else 0
-
-
-def _differ(expected: Any, found: Any, allowance: float) -> bool:
-    expected, found = np.asarray(expected), np.asarray(found)
-    if expected.shape != found.shape or not jnp.issubdtype(expected.dtype, jnp.inexact):
-        return not np.array_equal(expected, found)
-    if not np.array_equal(np.isfinite(expected), np.isfinite(found)):
-        return True
-    return _norm(_finite(expected) - _finite(found)) > allowance + _SAME_PROGRAM * _norm(expected)
-
-
-def _mostly_differ(expected: np.ndarray, found: np.ndarray) -> bool:
-    """A program for another size rounds otherwise, which may flip a few decisions, as in an argmax."""
-    if expected.shape != found.shape or not is_array(expected):
-        return not np.array_equal(expected, found)
-    expected, found = _finite(expected), _finite(found)
-    size = np.maximum(abs(expected), abs(found))
-    differing = np.count_nonzero(abs(expected - found) > _COARSE * size)
-    return bool(differing > 0.75 * np.count_nonzero(size))
+    return Unsuitable(f"the rows interact, so pieces would be wrong: {cause}")

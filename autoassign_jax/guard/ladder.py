@@ -44,10 +44,10 @@ class GuardReport:
     """How a guarded call got its result. A guarded function's `last_report()` returns one.
 
     Attributes:
-        rung: What gave the result: "plain" if the call fitted, or else "retry", "split", "float32",
-            "bfloat16" or "cpu".
+        rung: What gave the result: "plain" if the call fitted, or else "retry", "split", "chunks",
+            "float32", "bfloat16" or "cpu".
         failures: The attempts before it, in order. Each has a `rung`, and an `error` in one line.
-        caveat: Empty, unless the result comes from a split that could not be checked.
+        caveat: Empty, unless `tolerance=None` let a result in lower precision pass unchecked.
 
     Example:
         >>> guarded = oom_guard(jnp.sum)

@@ -1,55 +1,51 @@
 """What `remember=True` keeps between calls."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from autoassign_jax.guard.batch import Batch
 from autoassign_jax.guard.call import Call, Kind
 from autoassign_jax.guard.ladder import PLAIN
 from autoassign_jax.guard.options import Argument
-from autoassign_jax.guard.split import SPLIT, Plan, Splitter
 
+T = TypeVar("T")
 Signature = tuple[Kind, ...]
-
-
-class Start(NamedTuple):
-    """The rung at which a call starts, and what earlier calls found out on their way to it."""
-
-    rung: str = PLAIN
-    plan: Plan | None = None
-    state: frozenset[Argument] = frozenset()  # the arguments that it updates
+SPLIT = "split"
 
 
 class Memory:
-    """The rung that worked for each signature. A piece size holds for batches of any length."""
+    """The rung that worked for each signature, and its programs. A piece size holds for any batch length."""
 
     def __init__(self) -> None:
         self.is_empty = True
-        self._rungs: dict[Signature, Start] = {}
-        self._plans: dict[Hashable, Plan] = {}
+        self._rungs: dict[Signature, tuple[str, frozenset[Argument]]] = {}
+        self._sizes: dict[Signature, int] = {}
+        self._made: dict[Hashable, tuple[Hashable, Any]] = {}
 
-    def recall(self, call: Call, batch: Batch | None) -> Start:
-        signature = call.signature()
-        if signature in self._rungs:
-            return self._rungs[signature]
-        if batch is not None and any(plan.size < batch.length for plan in self._plans.values()):
-            for key in _without_length(signature, batch):
-                plan = self._plans.get(key)
-                if plan is not None and plan.size < batch.length:
-                    return Start(SPLIT, plan)
-        return Start()
+    def recall(self, call: Call, batch: Batch | None) -> tuple[str, frozenset[Argument], int | None]:
+        """The rung at which `call` starts, the arguments that it updates, and the size of its pieces."""
+        if call.signature in self._rungs:
+            return *self._rungs[call.signature], None
+        for key in _without_length(call.signature, batch) if batch else ():
+            if batch and self._sizes.get(key, batch.length) < batch.length:
+                return SPLIT, frozenset(), self._sizes[key]
+        return PLAIN, frozenset(), None
 
-    def keep(self, call: Call, rung: str, splitter: Splitter | None, state: frozenset[Argument]) -> None:
+    def keep(self, call: Call, rung: str, state: frozenset[Argument], batch: Batch | None, size: int) -> None:
         """Note the rung that gave a call its result."""
-        signature = call.signature()
-        if splitter is not None and rung == SPLIT:
-            self._plans.update(dict.fromkeys(_without_length(signature, splitter.batch), splitter.plan))
-        elif splitter is not None and splitter.is_resumed:
-            for key in _without_length(signature, splitter.batch):
-                self._plans.pop(key, None)
+        for key in _without_length(call.signature, batch) if batch else ():
+            self._sizes.pop(key, None)
+            self._sizes.update({key: size} if rung == SPLIT else {})
         if rung not in (PLAIN, SPLIT):
-            self._rungs[signature] = Start(rung, state=state)
-        self.is_empty = not (self._rungs or self._plans)
+            self._rungs[call.signature] = rung, state
+        self.is_empty = not (self._rungs or self._sizes)
+
+    def made(self, call: Call, purpose: Hashable, source: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave for the last call of this signature, unless that had another `source`."""
+        slot = call.signature, purpose
+        if slot not in self._made or self._made[slot][0] != source:
+            self._made[slot] = source, make()
+        return self._made[slot][1]
 
 
 def _without_length(signature: Signature, batch: Batch) -> tuple[Signature, Signature]:

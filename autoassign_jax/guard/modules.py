@@ -1,18 +1,16 @@
-"""Flax NNX objects, whose state a call changes in place. Flax is used only if already imported."""
+"""What a call may change in place: NNX objects, dicts and lists. Flax is used only if already imported."""
 
 import functools
 import inspect
+import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from autoassign_jax.guard.containers import Containers
-from autoassign_jax.guard.trees import flatten, is_array, is_deleted, same, wait
+from autoassign_jax.guard.trees import flatten, is_array, same, wait
 
-# (new value, the value it replaces or None) -> the value to store
-Conform = Callable[[Any, Any], Any]
 _BOOKKEEPING = {"_pytree__state", "_pytree__nodes"}  # Flax's own, on every module: slow to search, and empty
 
 
@@ -39,7 +37,8 @@ def _nodes_in(values: list[Any]) -> list[Any]:
     """The NNX objects in these pytrees. It goes by types, level by level, to spare a call per array."""
     if not any(map(_may_hold_nodes, map(type, values))):
         return []
-    nodes, seen = [], set()
+    nodes: list[Any] = []
+    seen = set()
     while values:
         kinds = set(filter(_may_hold_nodes, set(map(type, values))))
         if not kinds:
@@ -47,59 +46,64 @@ def _nodes_in(values: list[Any]) -> list[Any]:
         level, values = [value for value in values if type(value) in kinds], []
         for value in level:
             if type(value) not in (dict, list, tuple):
-                nodes += [value] if is_node(value) else _nodes_in_other_container(value)
+                nodes += [value] if is_node(value) else filter(is_node, leaves_of(value))
             elif id(value) not in seen:
                 seen.add(id(value))
                 values += value.values() if type(value) is dict else value
     return nodes
 
 
-def _nodes_in_other_container(tree: Any) -> list[Any]:
-    try:
-        return list(filter(is_node, jax.tree_util.tree_leaves(tree, is_node)))
-    except ValueError:  # keys that cannot be sorted
-        return list(filter(is_node, flatten(tree, is_node)[0]))
-
-
-def node_finder(fn: Callable[..., Any]) -> Callable[[list[Any]], list[Any]]:
-    """A function that lists the NNX objects which a call of `fn` can be seen to reach.
-
-    They are in its arguments, bound to it, named in its body, or attributes of its `self`.
-    """
+def neighbour_finder(fn: Callable[..., Any]) -> Callable[[], list[Any]]:
+    """A function that lists what `fn` can be seen to reach: what is bound to it, or named in its body."""
     bound = [leaf for leaf in flatten(fn, is_node)[0] if not is_array(leaf)]
-    # A function's own attributes, or those of what `jit` made of it, are not worth searching.
-    holders = [leaf for leaf in bound[:1] if not (inspect.isroutine(leaf) or hasattr(leaf, "__wrapped__"))]
     body = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
     cells = getattr(body, "__closure__", None) or ()
     namespace = getattr(body, "__globals__", {})
     names = getattr(getattr(body, "__code__", None), "co_names", ())
 
-    def find(arguments: list[Any]) -> list[Any]:
-        if _nnx() is None:
-            return []
+    def find() -> list[Any]:
         nearby = [*bound, *map(namespace.get, names)]
-        for holder in holders + arguments[:1]:
-            nearby += getattr(holder, "__dict__", {}).values()
         for cell in cells:
             try:  # noqa: SIM105 (`suppress` would double the cost of this function)
                 nearby.append(cell.cell_contents)
             except ValueError:  # not assigned yet
                 pass
-        if any(map(_is_node_type, map(type, nearby))):
-            return _nodes_in([*filter(is_node, nearby), *arguments])
-        return _nodes_in(arguments)
+        return nearby
 
     return find
 
 
-class Snapshot:
-    """The state of NNX objects and arguments before a call. It holds references, and copies no array."""
+@functools.lru_cache(maxsize=1024)
+def _may_be_self(kind: type) -> bool:
+    """Whether its attributes are worth searching. Those of an array or a function are not."""
+    is_function = hasattr(kind, "__get__") or hasattr(kind, "lower")
+    return bool(kind.__dictoffset__) and not (is_function or hasattr(kind, "shape") or _is_node_type(kind))
 
-    def __init__(self, nodes: list[Any], arguments: list[Any]) -> None:
-        self._containers = Containers(arguments)
+
+def attributes_of(candidates: list[Any]) -> list[dict[str, Any]]:
+    """The attributes of those among `candidates` that may be a method's `self`."""
+    return [vars(each) for each in candidates if _may_be_self(type(each))]  # type: ignore[arg-type]
+
+
+class Snapshot:
+    """What a call may change, as it was before. It holds references, and copies no array.
+
+    Of dicts and lists it takes the arguments and the attributes of `self`. Nested ones would cost too much.
+    """
+
+    def __init__(self, arguments: list[Any], attributes: list[Any], neighbours: Callable[[], Any]) -> None:
+        self._containers = [
+            (each, each.copy()) for each in arguments + attributes if type(each) in (dict, list)
+        ]
         self._variables: list[tuple[Any, Any]] = []
         self._objects: list[tuple[Any, dict[str, Any]]] = []
-        seen = set()
+        if _nnx() is None:
+            return
+        nearby = neighbours()
+        for each in attributes:
+            nearby += each.values()
+        is_near = any(map(_is_node_type, map(type, nearby)))
+        nodes, seen = _nodes_in([*filter(is_node, nearby), *arguments] if is_near else arguments), set()
         while nodes:
             below: list[Any] = []
             for node in nodes:
@@ -109,14 +113,15 @@ class Snapshot:
                 if _nnx().Variable in type(node).__mro__:
                     self._variables.append((node, node.get_raw_value()))
                 else:
-                    attributes = dict(vars(node))
-                    self._objects.append((node, attributes))
-                    below += [value for name, value in attributes.items() if name not in _BOOKKEEPING]
+                    saved = dict(vars(node))
+                    self._objects.append((node, saved))
+                    below += [value for name, value in saved.items() if name not in _BOOKKEEPING]
             nodes = _nodes_in(below)
 
     def arrays(self) -> list[Any]:
-        values = [value for _, value in self._variables], [saved for _, saved in self._objects]
-        return list(filter(is_array, flatten(values, is_node)[0]))
+        values = [value for _, value in self._variables]
+        values += [value for _, saved in self._objects for value in saved.values() if not is_node(value)]
+        return [leaf for leaf in leaves_of(values) if isinstance(leaf, jax.Array)]
 
     def values_of(self, kind: str) -> list[Any]:
         """The values of the variables of one of NNX's types, such as "Param"."""
@@ -147,9 +152,23 @@ class Snapshot:
                 return True
         return False
 
+    def changed_containers(self) -> list[tuple[Any, Any]]:
+        """Each dict or list that held arrays and has other entries now, with a copy of how it was."""
+
+        def entries(container: Any) -> list[Any]:
+            return [*container, *container.values()] if type(container) is dict else container
+
+        return [
+            (now, before)
+            for now, before in self._containers
+            if not identical(entries(now), entries(before))
+            and any(map(is_array, flatten(before, is_node)[0]))
+        ]
+
     def roll_back(self) -> None:
         """Undo a failed call, which leaves arrays that raise its error whenever they are read."""
-        self._containers.roll_back()
+        for now, before in self.changed_containers():
+            write_into(now, before)
         for old, _, assign in self._updates():
             assign(old)
         for node, saved in self._objects:
@@ -157,11 +176,38 @@ class Snapshot:
             for name in vars(node).keys() - saved.keys():
                 del vars(node)[name]
 
-    def conform_updates(self, conform: Conform) -> None:
-        """Pass the arrays that were updated in place through `conform`."""
+    def conform_updates(self, conform: Callable[[Any, Any], Any]) -> None:
+        """Pass the arrays that were updated in place through `conform(new, old)`."""
         for old, new, assign in self._updates():
             if is_array(new) and is_array(old):
                 assign(conform(new, old))
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """The leaves of `tree`, quickly and in any order. An NNX object is one."""
+    try:
+        return jax.tree_util.tree_leaves(tree, is_node if _nnx() else None)
+    except ValueError:  # keys that cannot be sorted
+        return flatten(tree, is_node)[0]
+
+
+def identical(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def write_into(container: Any, content: Any) -> None:
+    """Make `container` hold what `content`, a changed copy of it, holds."""
+    if isinstance(container, tuple):
+        for part, new in zip(container, content, strict=True):
+            if part is not new:
+                write_into(part, new)
+    elif isinstance(container, list):
+        container[:] = content
+    elif isinstance(container, dict):
+        container.clear()
+        container.update(content)
+    else:
+        vars(container).update(getattr(content, "__dict__", {}))
 
 
 class Modules:
@@ -175,33 +221,18 @@ class Modules:
         self._graph: Any
         self._graph, state = _nnx().split(nodes, graph=True) if nodes else (None, None)
         leaves, self._structure = jax.tree.flatten_with_path(state)
-        self._paths = [path for path, _ in leaves]
+        self.paths = [path for path, _ in leaves]
         self.values = [value for _, value in leaves]
-        self.node_of_value: list[int] = [path[0].key for path in self._paths]
 
-    def with_values(self, values: Sequence[Any]) -> list[Any]:
-        if all(new is old for new, old in zip(values, self.values, strict=True)):
+    def with_values(self, values: Sequence[Any], always_copy: bool) -> list[Any]:
+        if not self.nodes or (identical(values, self.values) and not always_copy):
             return self.nodes
         return _nnx().merge(self._graph, jax.tree.unflatten(self._structure, values))
 
-    def values_in(self, copies: list[Any]) -> list[Any]:
-        """What `copies` hold now in place of each of `values`; None if that has been deleted."""
-        if not self.nodes:
-            return []
-        now = dict(jax.tree.leaves_with_path(_nnx().state(copies, graph=True)))
-        return [now.get(path) for path in self._paths]
+    def state_of(self, copies: list[Any]) -> Any:
+        """What `copies` hold now. None if they are the objects themselves, which need no update."""
+        return None if copies is self.nodes else _nnx().state(copies, graph=True)
 
-    def write_back(self, copies: list[Any], given: Iterable[Any], conform: Conform) -> None:
-        """Store what a call changed in `copies`, made from `given`. The rest keeps its precision."""
-        if copies is self.nodes:
-            return
-        before = dict(zip(self._paths, zip(self.values, given, strict=True), strict=True))
-
-        def stored(path: Any, new: Any) -> Any:
-            old, lent = before.get(path, (None, None))
-            if not is_deleted(old) and same(old if is_deleted(lent) else lent, new):
-                return old
-            return conform(new, old) if is_array(new) else new
-
-        state = wait(_nnx().state(copies, graph=True))
-        _nnx().update(self.nodes, wait(jax.tree.map_with_path(stored, state)))
+    def update(self, state: Any) -> None:
+        if state is not None:
+            _nnx().update(self.nodes, state)

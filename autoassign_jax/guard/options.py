@@ -2,11 +2,14 @@
 
 import dataclasses
 import inspect
+import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
+from autoassign_jax.guard.classify import is_out_of_memory
 from autoassign_jax.guard.trees import flatten
 
 Argument = int | str  # a position or a name
@@ -20,23 +23,29 @@ Split = int | Sequence[Any] | Mapping[Any, Any] | None
 class Options:
     """See `oom_guard`."""
 
-    retry: bool
-    split: Split
-    out_axes: Any
-    bfloat16: bool
-    keep_precision: Argument | Sequence[Argument]
-    cpu: bool
-    host: Any
-    restore_dtype: bool
-    restore_device: bool
-    remember: bool
-    is_oom: Callable[[Exception], bool]
+    retry: bool = True
+    split: Split = None
+    out_axes: Any = 0
+    chunks: bool = True
+    bfloat16: bool = True
+    tolerance: float | None = 0.02
+    keep_precision: Argument | Sequence[Argument] = ()
+    cpu: bool = True
+    host: Any = None
+    restore_dtype: bool = True
+    restore_device: bool = True
+    remember: bool = False
+    is_oom: Callable[[Exception], bool] = is_out_of_memory
+    rows_are_independent: bool = False  # the package's own word, which spares `split` its checks
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type is bool and not isinstance(value, bool):
                 raise TypeError(f"oom_guard: {field.name} must be True or False, not {value!r}")
+        is_number = isinstance(self.tolerance, numbers.Real) and not isinstance(self.tolerance, bool)
+        if not (self.tolerance is None or (is_number and 0 <= self.tolerance < math.inf)):
+            raise ValueError(f"oom_guard: tolerance must be None or a number from 0, not {self.tolerance!r}")
         if not (self.host is None or isinstance(self.host, jax.Device)):
             raise TypeError(f"oom_guard: host must be a device, as jax.devices('cpu')[0], not {self.host!r}")
         if not callable(self.is_oom):

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from autoassign_jax.guard.call import Call, abstract, with_type
+from autoassign_jax.guard.call import Call, Outcome
 from autoassign_jax.guard.classify import summarize
 from autoassign_jax.guard.ladder import Unsuitable
-from autoassign_jax.guard.trees import is_key, wait
+from autoassign_jax.guard.trees import abstract, is_key, same, wait, with_type
 
 _PINNED = re.compile(r"incompatible devices|compiled for|does not match the (sharding|device)", re.IGNORECASE)
 _NO_CPU_KERNEL = re.compile(r"platform '?(cpu|host)|CPU backend", re.IGNORECASE)
@@ -20,8 +20,6 @@ def on_host(call: Call, host: Any, *, restore: bool) -> Any:
     """Run `call` at full precision on `host`, or on the CPU if that is None."""
     host = host or _cpu()
     mesh = jax.sharding.get_mesh()
-    if restore and is_sharded(call):
-        call.trace  # noqa: B018 (first, so that what the function stores last is real, not a tracer)
     if mesh.size > 1 and call.trace and "shard_map" in str(call.trace.traced.jaxpr):
         raise Unsuitable("it uses shard_map, whose result depends on the number of devices")
 
@@ -38,13 +36,12 @@ def on_host(call: Call, host: Any, *, restore: bool) -> Any:
     def bring_back(array: Any, sharding: Sharding | None) -> Any:
         if not (isinstance(array, jax.Array) and array.sharding.device_set == {host}):
             return array  # the function itself chose where this goes
-        return _put(array, sharding or _likely_sharding(call, array))
+        return put(array, sharding or _likely_sharding(call, array))
 
     try:
         with jax.default_device(host), jax.set_mesh(None if mesh.empty else shrink(mesh)):
             values = wait([move(value) if isinstance(value, jax.Array) else value for value in call.values])
-            result, nodes = call.run(values)
-            leaves, rebuild = call.flatten_result(wait(result), nodes)
+            outcome = call.run(values)
     except (ValueError, RuntimeError) as error:
         if _PINNED.search(str(error)):
             raise Unsuitable(
@@ -54,10 +51,16 @@ def on_host(call: Call, host: Any, *, restore: bool) -> Any:
         if _NO_CPU_KERNEL.search(str(error)):
             raise Unsuitable(summarize(error)) from None
         raise
-    if restore:
-        leaves = list(map(bring_back, leaves, compiled_shardings(call, len(leaves))))
-    call.store_state(nodes, values, lambda new, old: bring_back(new, _committed_sharding(old)))
-    return wait(rebuild(leaves))
+    leaves = list(outcome.leaves)
+    for index, sharding in enumerate(compiled_shardings(call, outcome)):
+        if index in outcome.replaces:  # an NNX variable stays where it is, and is not copied if unchanged
+            old = call.values[outcome.replaces[index]]
+            is_same = same(old, leaves[index])
+            leaves[index] = old if is_same else bring_back(leaves[index], committed_sharding(old))
+        elif restore or index >= outcome.count:
+            leaves[index] = bring_back(leaves[index], sharding)
+    call.snapshot.conform_updates(lambda new, old: bring_back(new, committed_sharding(old)))
+    return call.finish(outcome, leaves)
 
 
 def is_sharded(call: Call) -> bool:
@@ -73,23 +76,27 @@ def _cpu() -> Any:
         raise Unsuitable("JAX has no CPU backend; add it to JAX_PLATFORMS, as in cuda,cpu") from None
 
 
-def _committed_sharding(value: Any) -> Sharding | None:
+def committed_sharding(value: Any) -> Sharding | None:
     return abstract(value).sharding if isinstance(value, jax.Array) else None
 
 
-def compiled_shardings(call: Call, count: int) -> list[Sharding | None]:
-    """Those of the plain call's `count` leaves; None where it is not sharded, or they are unknown."""
-    if not is_sharded(call):
-        return [None] * count
-    try:
-        return call.expected(count, lambda traced: traced.lower().compile().output_shardings)
-    except (RuntimeError, ValueError):  # on an accelerator, compiling can be what runs out of memory
-        return [None] * count
+def compiled_shardings(call: Call, outcome: Outcome) -> list[Sharding | None]:
+    """Those that the plain call gives the leaves; None where it is not sharded, or they are unknown."""
+    trace = call.trace if is_sharded(call) else None
+    compiled = trace and trace.compiled
+    return call.expected(outcome, compiled.output_shardings) if compiled else [None] * len(outcome.leaves)
+
+
+def resharded(leaves: list[Any], shardings: list[Sharding | None]) -> list[Any]:
+    return [
+        jax.device_put(leaf, sharding) if sharding and isinstance(leaf, jax.Array) else leaf
+        for leaf, sharding in zip(leaves, shardings, strict=True)
+    ]
 
 
 def _likely_sharding(call: Call, array: jax.Array) -> Sharding | None:
     """That of an input of the same shape, or else a full copy wherever the inputs are."""
-    inputs = [value for value in call.values if _committed_sharding(value)]
+    inputs = [value for value in call.values if committed_sharding(value)]
     twins = [value for value in inputs if value.shape == array.shape]
     if twins:
         return twins[0].sharding
@@ -101,12 +108,12 @@ def _likely_sharding(call: Call, array: jax.Array) -> Sharding | None:
     return inputs[0].sharding if inputs else None
 
 
-def _put(array: jax.Array, sharding: Sharding | None) -> jax.Array:
+def put(array: jax.Array, sharding: Sharding | None) -> jax.Array:
     """`device_put`. Without a sharding, to the default device and uncommitted, so free to move on."""
     if sharding is not None:
         return jax.device_put(array, sharding)
     if is_key(array):
         return jax.random.wrap_key_data(
-            _put(jax.random.key_data(array), None), impl=jax.random.key_impl(array)
+            put(jax.random.key_data(array), None), impl=jax.random.key_impl(array)
         )
     return with_type(jax.device_put(np.asarray(array)), abstract(array))

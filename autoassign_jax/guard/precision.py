@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autoassign_jax.guard.call import Call, abstract, with_type
+from autoassign_jax.guard.call import Call
+from autoassign_jax.guard.evidence import require_close
 from autoassign_jax.guard.ladder import Unsuitable
-from autoassign_jax.guard.options import Argument, Arguments
-from autoassign_jax.guard.state import State, find_state, require_no_update
-from autoassign_jax.guard.trees import is_array, same, wait
+from autoassign_jax.guard.memory import Memory
+from autoassign_jax.guard.options import Argument, Arguments, Options
+from autoassign_jax.guard.room import require_room_for_result
+from autoassign_jax.guard.state import require_no_update, without_state
+from autoassign_jax.guard.trees import abstract, is_array, wait, with_type
 
 # Each rung's dtype, and those that are cast to it. float16 is no larger than bfloat16, but beside it would
 # promote the arithmetic to float32.
@@ -32,47 +35,60 @@ def places_to_cast(call: Call, arguments: Arguments, dtype: str, keep: Collectio
     return places if max(sizes, default=0) > jnp.dtype(dtype).itemsize else []
 
 
-def in_lower_precision(call: Call, candidates: list[int], dtype: str, *, restore: bool) -> Any:
+def in_lower_precision(
+    call: Call, candidates: list[int], dtype: str, options: Options, memory: Memory
+) -> Any:
     """Run `call` with the `candidates` that are not state cast, and restore the plain call's dtypes."""
-    state = find_state(call, candidates, dtype)
-    places = [place for place in candidates if place not in state.kept]
+    if options.tolerance is not None:
+        call.required_trace("its result could not be checked, since ")
+    # A function may run out of memory even while it is traced, and get through with narrower inputs.
+    trace = (
+        call.full_trace
+        or call.trace
+        or call.trace_with(
+            {place: abstract(call.values[place]).update(dtype=jnp.dtype(dtype)) for place in candidates}
+        )
+    )
+    if trace is not None and (trace.changes_self or "Write" in str(trace.traced.jaxpr.effects)):
+        raise Unsuitable("it updates `self` or a `Ref`, and state must keep its precision")
+    places = without_state(call, candidates, trace)
     if not places:
         raise Unsuitable("all that could be cast is NNX state, which must keep its precision")
-    values = _cast_values(call, places, dtype, state)
+    if trace is not None and options.restore_dtype:
+        require_room_for_result(trace.result_bytes, call.values)
+
+    originals = {id(call.values[place]): call.values[place] for place in places}
+    cast = {key: value.astype(dtype) for key, value in originals.items()}
+    values = list(call.values)
+    for place in places:
+        values[place] = cast[id(values[place])]
+    outcome = call.run(wait(values), on_copies=True)
+
+    # What only passes through comes back unrounded.
+    originals = {id(cast[key]): value for key, value in originals.items()}
+    outcome.leaves = [originals.get(id(leaf), leaf) for leaf in outcome.leaves]
+    if trace is not None and len(trace.outcome.leaves) == len(outcome.leaves):
+        for leaf, place in trace.passed_on().items():
+            is_jax = isinstance(outcome.leaves[leaf], jax.Array)
+            outcome.leaves[leaf] = jnp.asarray(call.values[place]) if is_jax else call.values[place]
+    del values, cast
+    require_no_update(call, places, outcome, trace)
+    if options.tolerance is not None:
+        require_close(call, outcome.leaves, dtype, options.tolerance, memory)
+
     widest = max((call.values[place].dtype for place in places), key=lambda each: each.itemsize)
 
     def widen(array: Any, like: Any) -> Any:
-        if not (is_array(array) or isinstance(array, np.generic)):
-            return array
         if like is not None and isinstance(array, jax.Array):
-            return with_type(array, abstract(like))
+            return with_type(array, like)
         # A trace says nothing of NumPy's own promotion, and not every function has one.
-        if array.dtype.name != dtype:
+        if not (is_array(array) or isinstance(array, np.generic)) or array.dtype.name != dtype:
             return array
         return array.astype(jax.dtypes.canonicalize_dtype(widest) if isinstance(array, jax.Array) else widest)
 
-    result, nodes = call.run(values)
-    leaves, rebuild = call.flatten_result(wait(result), nodes)
-    if restore:
-        originals = {id(values[place]): call.values[place] for place in places}
-        leaves = [originals.get(id(leaf), leaf) for leaf in leaves]
-        for index, place in state.passed_on.items():
-            if index < len(leaves) and same(call.values[place], leaves[index]):
-                leaves[index] = jnp.asarray(call.values[place])
-        leaves = list(map(widen, leaves, call.expected(len(leaves))))
-    result = wait(rebuild(leaves))
-    require_no_update(call, state, result, call.is_given_node)
-    call.store_state(nodes, values, widen)
-    return result
-
-
-def _cast_values(call: Call, places: list[int], dtype: str, state: State) -> list[Any]:
-    values = list(call.values)
-    originals = {id(values[place]): values[place] for place in places}
-    cast = {key: value.astype(dtype) for key, value in originals.items()}
-    for place in places:
-        values[place] = cast[id(values[place])]
-    if state.suspects:  # the result may be thrown away, so the next rung's inputs must not be donated
-        values = call.with_copies(values, call.trace.donated() if call.trace else call.argument_leaves)
-    wait([value for value in values if is_array(value)])
-    return values
+    call.snapshot.conform_updates(lambda new, old: widen(new, abstract(old)))
+    leaves = list(outcome.leaves)
+    for index, like in enumerate(call.expected(outcome)):
+        if options.restore_dtype or index >= outcome.count:
+            leaves[index] = widen(leaves[index], like)
+    return call.finish(outcome, leaves)

@@ -9,13 +9,14 @@ from typing import Any
 
 from autoassign_jax.guard.batch import Batch
 from autoassign_jax.guard.call import Call
+from autoassign_jax.guard.chunks import CHUNKS, run_in_chunks
 from autoassign_jax.guard.classify import summarize
 from autoassign_jax.guard.ladder import PLAIN, GuardReport, Hopeless, Rung, Unsuitable, climb
-from autoassign_jax.guard.memory import Memory
+from autoassign_jax.guard.memory import SPLIT, Memory
 from autoassign_jax.guard.options import Argument, Arguments, Options
 from autoassign_jax.guard.placement import on_host
 from autoassign_jax.guard.precision import CASTS, in_lower_precision, places_to_cast
-from autoassign_jax.guard.split import SPLIT, Splitter
+from autoassign_jax.guard.split import Splitter
 from autoassign_jax.guard.state import UpdatesState
 
 # How functions refuse a dtype or a shape. A real fault shows again on the CPU, and is raised from there.
@@ -30,19 +31,19 @@ class Recovery:
         self._call = call
         self._arguments = arguments
         self._options = options
-        self._memory = memory
+        self._memory = memory if options.remember else Memory()
         self._batch = None if options.split is None else Batch(call, arguments)
         self._unsuitable: set[str] = set()
-        self.start, self._plan, self._state = memory.recall(call, self._batch)
+        self.start, self._state, size = memory.recall(call, self._batch)
+        self._splitter = self._batch and Splitter(call, self._batch, options, self._memory, size)
 
     def run(self, plain: Callable[[], Any], failure: Exception | None, what: str) -> tuple[Any, GuardReport]:
         """Climb from the plain call's `failure`, or without one from the rung that is remembered."""
         options = self._options
-        splitter = None if self._batch is None else Splitter(self._call, self._batch, options, self._plan)
         first = Rung(PLAIN, "", functools.partial(_raise, failure) if failure else plain)
-        remaining = self._rungs(plain, splitter)
+        remaining = self._rungs(plain)
         if failure is None:
-            resumed = itertools.dropwhile(lambda rung: rung.name != self.start, self._rungs(plain, splitter))
+            resumed = itertools.dropwhile(lambda rung: rung.name != self.start, self._rungs(plain))
             with contextlib.suppress(StopIteration, Hopeless):  # the plain call will show what is wrong
                 first, remaining = next(resumed), resumed
         result, report = climb(
@@ -53,22 +54,26 @@ class Recovery:
             advice=_advice(options),
             first_name=first.name,
         )
-        if options.remember and report.rung != _RETRY:
-            self._memory.keep(self._call, report.rung, splitter, self._state)
-        if splitter is not None and report.rung == SPLIT:
-            report = dataclasses.replace(report, caveat=splitter.caveat)
+        if report.rung != _RETRY:
+            size = self._splitter.size if self._splitter else 0
+            self._memory.keep(self._call, report.rung, self._state, self._batch, size)
+        if report.rung in CASTS and options.tolerance is None:
+            report = dataclasses.replace(report, caveat=f"unchecked: computed in {report.rung}")
         return result, report
 
-    def _rungs(self, plain: Callable[[], Any], splitter: Splitter | None) -> Iterator[Rung[Any]]:
+    def _rungs(self, plain: Callable[[], Any]) -> Iterator[Rung[Any]]:
         call, options = self._call, self._options
         if options.retry:
             yield self._careful(Rung(_RETRY, "after freeing memory", plain))
-        for rung in splitter.rungs() if splitter else ():
+        for rung in self._splitter.rungs() if self._splitter else ():
             yield self._careful(rung, _REFUSALS)
             if SPLIT in self._unsuitable:
                 break
         if self.start == SPLIT and SPLIT in self._unsuitable:  # a batch of this length may yet fit whole
             yield self._careful(Rung(PLAIN, "in one piece", plain))
+        if options.chunks:
+            run = functools.partial(run_in_chunks, call, self._memory, options.is_oom)
+            yield self._careful(Rung(CHUNKS, "in chunks", run), (Exception,))
         yield from self._casts(keep=self._state)
         if options.cpu:
             run = functools.partial(on_host, call, options.host, restore=options.restore_device)
@@ -84,10 +89,9 @@ class Recovery:
             if not candidates:
                 continue
             how = f"in mixed precision (all but its state in {dtype})" if keep else f"in {dtype}"
-            run = functools.partial(
-                in_lower_precision, call, candidates, dtype, restore=options.restore_dtype
-            )
-            yield self._careful(Rung(dtype, f"{how}, which changes the result", run), _REFUSALS)
+            how += ", which changes the result" if options.tolerance is None else ", if that proves close"
+            run = functools.partial(in_lower_precision, call, candidates, dtype, options, self._memory)
+            yield self._careful(Rung(dtype, how, run), _REFUSALS)
 
     def _careful(self, rung: Rung[Any], refusals: tuple[type[Exception], ...] = ()) -> Rung[Any]:
         """`rung`, made to leave NNX state as it found it unless it succeeds."""
@@ -104,7 +108,7 @@ class Recovery:
             refused = isinstance(error, refusals) and not self._options.is_oom(error)
             if refused or isinstance(error, Unsuitable):
                 self._unsuitable.add(rung.name)
-            if refused:
+            if refused and not isinstance(error, Unsuitable):
                 raise Unsuitable(summarize(error)) from None
             raise
 

@@ -7,16 +7,16 @@ keys that cannot be sorted, and does not look inside bound methods or `functools
 import functools
 import operator
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import primitives
 
 Rebuild = Callable[[Iterable[Any]], Any]
 IsLeaf = Callable[[Any], bool]
-Outlines = dict[Hashable, list[Any]]
 
 
 def flatten(tree: Any, is_leaf: IsLeaf) -> tuple[list[Any], Rebuild]:
@@ -54,25 +54,6 @@ def broadcast(axes: Any, tree: Any, is_leaf: IsLeaf) -> list[Any]:
             raise ValueError(f"the axes {axes!r} do not match the {type(tree).__name__} they are for")
         pairs = list(zip(ours[0], theirs[0], strict=True))
     return [axis for part, child in pairs for axis in broadcast(part, child, is_leaf)]
-
-
-def outlines(tree: Any, is_leaf: IsLeaf) -> Outlines:
-    """The leaves of each container in `tree`, by its outline: its types, keys and shapes."""
-    found: Outlines = {}
-    _outline(tree, is_leaf, found)
-    return found
-
-
-def _outline(node: Any, is_leaf: IsLeaf, found: Outlines) -> tuple[Hashable, list[Any]]:
-    opened = None if is_leaf(node) else _open(node)
-    if opened is None:
-        return node.shape if has_axes(node) else (), [node]
-    children = [_outline(child, is_leaf, found) for child in opened[0]]
-    keys = node if type(node) is dict else range(len(children))
-    outline: Any = type(node), frozenset(zip(keys, (each for each, _ in children), strict=True))
-    leaves = [leaf for _, below in children for leaf in below]
-    found.setdefault(outline, []).extend(leaves)
-    return outline, leaves
 
 
 def _keys(mapping: dict[Any, Any]) -> list[Any]:
@@ -125,6 +106,24 @@ def is_key(leaf: Any) -> bool:
 def to_host(array: Any) -> np.ndarray:
     """`array` as a NumPy array. PRNG keys become their data."""
     return np.asarray(jax.random.key_data(array) if is_key(array) else array)
+
+
+def abstract(array: Any) -> jax.ShapeDtypeStruct:
+    """The type of an array, deleted or not. Its sharding is None if JAX is free to move it."""
+    return jax.ShapeDtypeStruct(
+        array.shape,
+        jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True),
+        sharding=array.sharding if getattr(array, "committed", False) else None,
+        weak_type=getattr(array, "weak_type", False),
+    )
+
+
+def with_type(array: jax.Array, like: Any) -> jax.Array:
+    """`array` with the dtype of `like`, and its weak type, which `astype` has no way to ask for."""
+    if (array.dtype, jax.typeof(array).weak_type) == (like.dtype, like.weak_type):
+        return array
+    convert = primitives.convert_element_type_p
+    return convert.bind(array, new_dtype=like.dtype, weak_type=like.weak_type, sharding=None)
 
 
 def same(old: Any, new: Any) -> bool:

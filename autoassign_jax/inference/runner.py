@@ -20,7 +20,8 @@ from autoassign_jax.data.prefetch import prefetched
 from autoassign_jax.data.resize import Shape, pad_batch, resize_image
 from autoassign_jax.data.shapes import batch_shape
 from autoassign_jax.errors import InputError
-from autoassign_jax.guard import oom_guard
+from autoassign_jax.guard.options import Options
+from autoassign_jax.guard.wrapper import guard
 from autoassign_jax.inference.ahead import one_ahead
 from autoassign_jax.inference.scale import tile_short_side, warn_if_shrunk
 from autoassign_jax.inference.tiles import merge_tiles, tile_windows
@@ -83,10 +84,16 @@ class Runner:
             # The mesh is the one the images are on, so the guard can move the call by moving them.
             return jax.device_get(_detect(state, images, sizes, graph, config, images.sharding.mesh))
 
-        # No bfloat16 rung: it would round the weights, and leave the far larger activations as they are.
-        self._predict = oom_guard(
-            predict, split=(None, 0, 0), bfloat16=False, restore_device=False, remember=True
+        # Chunks cannot enter `shard_map`, and bfloat16 would leave the large activations as they are.
+        remedies = Options(
+            split=(None, 0, 0),
+            rows_are_independent=True,
+            chunks=False,
+            bfloat16=False,
+            restore_device=False,
+            remember=True,
         )
+        self._predict = guard(predict, remedies)
 
     def __call__(
         self, readers: Iterable[Callable[[], Pixels]], *, workers: int = 0

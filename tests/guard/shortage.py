@@ -1,12 +1,38 @@
 """Real allocation failures on demand. The first device plays the accelerator, the second the host."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from autoassign_jax import oom_guard
+
 expects_fallbacks = pytest.mark.filterwarnings("ignore::autoassign_jax.guard.OutOfMemoryWarning")
-split_only = {"retry": False, "bfloat16": False, "cpu": False}
+split_only = {"retry": False, "chunks": False, "bfloat16": False, "cpu": False}
+
+# An imitated shortage never stops a trace, so the tests of the later rungs do without chunks.
+unchunked = functools.partial(oom_guard, chunks=False)
+unchecked = functools.partial(oom_guard, chunks=False, tolerance=None)
+
+
+def normal(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng([seed, *shape]).normal(size=shape), "float32")
+
+
+def assert_close(got, want, tolerance=1e-5):
+    """The same structure and types, and each array within `tolerance` of its largest entry."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for one, other in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        if jnp.issubdtype(other.dtype, jax.dtypes.prng_key):
+            one, other = jax.random.key_data(one), jax.random.key_data(other)
+        one, other = np.asarray(one), np.asarray(other)
+        if not jnp.issubdtype(other.dtype, jnp.inexact):
+            np.testing.assert_array_equal(one, other, strict=True)
+            continue
+        scale = np.abs(other[np.isfinite(other)]).max(initial=0)
+        np.testing.assert_allclose(one, other, rtol=0, atol=tolerance * float(scale), strict=True)
 
 
 def rows(count):

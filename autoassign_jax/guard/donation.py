@@ -1,0 +1,119 @@
+"""Keeping donated arguments alive. A jitted function uses them up even if it then runs out of memory."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from autoassign_jax.guard.modules import Snapshot, is_node, leaves_of, neighbour_finder
+from autoassign_jax.guard.placement import committed_sharding, put
+from autoassign_jax.guard.room import bytes_needed, device_of, has_room
+from autoassign_jax.guard.trees import wait
+
+Attempt = Callable[[Any, Any, Snapshot], Any]  # the plain call on args and kwargs
+_DEPTH = 4  # of the functions that call a donating one
+
+
+def _donates(candidates: list[Any], depth: int = _DEPTH) -> bool:
+    """Whether a function among `candidates`, or one that they can be seen to call, donates an argument."""
+    below: list[Any] = []
+    for fn in {id(each): each for each in candidates if callable(each) and not is_node(each)}.values():
+        attributes, settings = getattr(fn, "__dict__", {}), _jit_settings(fn)
+        if "donate_rest" in attributes:  # from `eqx.filter_jit`
+            if fn.donate_first or fn.donate_rest:
+                return True
+        elif settings is not None:  # inside a `jit`, donation has no effect
+            if settings.donate_argnums or settings.donate_argnames:
+                return True
+        elif depth and not inspect.isclass(fn):
+            owner = fn.__self__ if inspect.ismethod(fn) else fn
+            below += [*neighbour_finder(fn)(), *getattr(owner, "__dict__", {}).values()]
+    return bool(below) and _donates(below, depth - 1)
+
+
+def _jit_settings(fn: Any) -> Any:
+    """Those of a function from `jax.jit` or `nnx.jit`, or None. There is no public way to ask."""
+    jitted = getattr(fn, "__dict__", {}).get("jitted_fn", fn)
+    return None if inspect.isfunction(jitted) else getattr(jitted, "__dict__", {}).get("_jit_info")
+
+
+class Donations:
+    """Copies what a function may donate, unless it is one program for which there is shown to be room."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn: Any = fn
+        self._settings = _jit_settings(fn)
+        self.is_possible: bool | None = None  # found at the first call, when all its globals are defined
+        self._needs: dict[Hashable, int] = {}
+        self._donated: dict[int, set[int]] = {}  # by the number of arrays: those that calls have used up
+
+    def protected(self, plain: Attempt, given: list[Any], attributes: list[dict[str, Any]]) -> Attempt:
+        """`plain`, made to leave its arguments alive if it fails."""
+        if self.is_possible is None:
+            named = [value for each in attributes for value in each.values()]
+            self.is_possible = _donates([self._fn] if self._settings else [self._fn, *given, *named])
+        if not self.is_possible:
+            return plain
+        attempts = itertools.count()
+
+        def attempt(args: Any, kwargs: Any, snapshot: Snapshot) -> Any:
+            run = functools.partial(plain, args, kwargs, snapshot)
+            leaves = leaves_of([given, attributes]) + snapshot.arrays()
+            is_retry = next(attempts) > 0
+            if self._settings is None or is_retry:
+                return self._with_copies(run, leaves, on_host=is_retry)
+            key, device = self._key(leaves), device_of(leaves[:1])
+            is_new = key not in self._needs
+            if is_new:  # the call itself then reuses this compilation
+                self._needs[key] = bytes_needed(self._fn.lower(*args, **kwargs).compile())
+            if not has_room(self._needs[key], device):
+                return self._with_copies(run, leaves, on_host=True)
+            # The analysis omits the scratch memory of kernels, so it is trusted fully only after one call.
+            if is_new and has_room(self._needs[key] + sum(getattr(x, "nbytes", 0) for x in leaves), device):
+                need = self._needs.pop(key)
+                result = self._with_copies(run, leaves, on_host=False)
+                self._needs[key] = need
+                return result
+            return run()
+
+        return attempt
+
+    def _key(self, leaves: list[Any]) -> Hashable:
+        key: list[Any] = [(getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves]
+        if self._settings.static_argnums or self._settings.static_argnames:
+            key += [leaf for leaf in leaves if isinstance(leaf, int | str)]
+        return tuple(key)
+
+    def _with_copies(self, run: Callable[[], Any], leaves: list[Any], on_host: bool) -> Any:
+        """Copy the arrays that earlier calls have used up, or at first all, and run."""
+        arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        at_risk = (arrays[index] for index in self._donated.get(len(arrays), range(len(arrays))))
+        copies = [(x, committed_sharding(x), _copy(x, on_host)) for x in at_risk if not x.is_deleted()]
+        try:
+            result = run()
+        except Exception:
+            while copies:
+                _revive(*copies.pop())
+            raise
+        gone = {index for index, array in enumerate(arrays) if array.is_deleted()}
+        self._donated[len(arrays)] = self._donated.get(len(arrays), set()) | gone
+        return result
+
+
+def _copy(array: jax.Array, on_host: bool) -> jax.Array:
+    if (
+        on_host
+        and device_of([array]).platform != "cpu"
+        and "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    ):
+        return wait(jax.device_put(array, jax.local_devices(backend="cpu")[0]))
+    return wait(array.copy())
+
+
+def _revive(array: Any, sharding: Any, copy: jax.Array) -> None:
+    """Give a deleted array its content again, so that each of the caller's references to it works."""
+    if array.is_deleted():
+        array._replace_with(copy if copy.sharding == array.sharding else put(copy, sharding))

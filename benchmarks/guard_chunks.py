@@ -1,0 +1,80 @@
+"""The guard's chunks beside the plain call and chunking by hand: `python -m benchmarks.guard_chunks`.
+
+The shortage is imitated, so that the plain call can be measured too, and the guard remembers its program.
+Memory is how far a call raises the process's resident size, on Linux: the compiler's analysis leaves out the
+scratch memory of a fused attention. The three take turns, and the median time counts.
+Exits with 1 if the guard needs over an eighth of the plain call's memory, or 1.3 times the time by hand.
+"""
+
+import ctypes
+import functools
+import re
+import statistics
+import sys
+import time
+import timeit
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from autoassign_jax import OutOfMemoryWarning, oom_guard
+from benchmarks.guard_workloads import WORKLOADS, Workload
+
+MEMORY_GOAL, TIME_GOAL = 1 / 8, 1.3
+ROUNDS = 7
+
+
+def peak_mebibytes(call: Callable[[], None]) -> float:
+    def peak() -> int:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    time.sleep(0.5)  # XLA frees the last call's memory in the background
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak()
+    call()
+    return (peak() - before) / 1024
+
+
+def compare(name: str, workload: Workload) -> bool:
+    """Print a row of the table, and return whether it meets both goals."""
+    plain, by_hand, args = jax.jit(workload.plain), jax.jit(workload.by_hand), workload.args
+
+    @oom_guard(remember=True)
+    def guarded(*args: Any) -> Any:
+        if not isinstance(args[-1], jax.core.Tracer):
+            jnp.zeros(2**48).block_until_ready()  # 1 PiB
+        return plain(*args)
+
+    def run(fn: Any) -> None:
+        jax.block_until_ready(fn(*args))
+
+    sides = [functools.partial(run, fn) for fn in (plain, by_hand, guarded)]
+    rounds = [[timeit.timeit(side, number=1) for side in sides] for _ in range(1 + ROUNDS)]
+    memory = list(map(peak_mebibytes, sides))
+    seconds = [statistics.median(times[1:]) for times in zip(*rounds, strict=True)]
+    share, ratio = memory[2] / memory[0], seconds[2] / seconds[1]
+    cells = [
+        *(f"{each:.0f}" for each in memory),
+        f"1/{1 / share:.0f}",
+        *(f"{x:.2f}" for x in [*seconds, ratio]),
+    ]
+    print(f"{name:<24}" + "".join(f"{cell:>9}" for cell in cells))
+    return guarded.last_report().rung == "chunks" and share <= MEMORY_GOAL and ratio <= TIME_GOAL
+
+
+def main() -> int:
+    warnings.simplefilter("ignore", OutOfMemoryWarning)
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}: MiB, then seconds")
+    sides = ["plain", "by hand", "guard"]
+    print(f"{'':<24}" + "".join(f"{title:>9}" for title in [*sides, "of plain", *sides, "of hand"]))
+    results = [compare(make.__name__, make()) for make in WORKLOADS]
+    return int(not all(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
