@@ -53,8 +53,12 @@ class Batch:
     def shuffled(self, size: int) -> np.ndarray:
         """An order of the rows that gives each other neighbours, and the mirrored place in its piece."""
         full = self.length - self.length % size
-        table = np.random.default_rng(0).permuted(np.arange(full).reshape(-1, size), axis=0)
-        return np.concatenate([np.arange(full, self.length), table.ravel()])[::-1]
+        random = np.random.default_rng(0)
+        order = random.permuted(np.arange(full).reshape(-1, size), axis=0).ravel()[::-1]
+        swapped = random.choice(full, self.length - full, replace=False)  # with the rows that are left over
+        last = order[swapped]
+        order[swapped] = np.arange(full, self.length)
+        return np.concatenate([order, last])
 
     def largest_rows(self, count: int) -> np.ndarray:
         """Those that are furthest from being padding."""

@@ -223,7 +223,8 @@ def _random_piece(operation: Operation, key: Any, shape: list[int], axis: int, s
 
 def _counts_entries(operation: Operation) -> bool:
     is_small = operation.params["bit_width"] <= 32 and math.prod(operation.outputs[0].shape) < 2**32
-    return is_small and _is_threefry(operation.inputs[0]) and operation.equation.ctx.threefry_partitionable
+    with operation.equation.ctx.manager:
+        return is_small and _is_threefry(operation.inputs[0]) and jax.threefry_partitionable.value
 
 
 def _is_threefry(value: Any) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import numpy as np
 
 from autoassign_jax.guard.modules import Snapshot, is_node, leaves_of, neighbour_finder
 from autoassign_jax.guard.placement import committed_sharding, put
@@ -28,7 +29,7 @@ def _donates(candidates: list[Any], depth: int = _DEPTH) -> bool:
         elif settings is not None:  # inside a `jit`, donation has no effect
             if settings.donate_argnums or settings.donate_argnames:
                 return True
-        elif depth and not inspect.isclass(fn):
+        elif depth and not (inspect.isclass(fn) or str(getattr(fn, "__module__", "")).startswith("jax.")):
             owner = fn.__self__ if inspect.ismethod(fn) else fn
             below += [*neighbour_finder(fn)(), *getattr(owner, "__dict__", {}).values()]
     return bool(below) and _donates(below, depth - 1)
@@ -82,7 +83,9 @@ class Donations:
         return attempt
 
     def _key(self, leaves: list[Any]) -> Hashable:
-        key: list[Any] = [(getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves]
+        key = list(map(getattr, leaves, itertools.repeat("aval"), itertools.repeat(None)))
+        if np.ndarray in map(type, leaves):
+            key += [getattr(leaf, "shape", None) for leaf in leaves]
         if self._settings.static_argnums or self._settings.static_argnames:
             key += [leaf for leaf in leaves if isinstance(leaf, int | str)]
         return tuple(key)

@@ -4,9 +4,12 @@ The traces for the whole batch and for a piece are read side by side. The axes o
 rows, and each operation must be one that can be cut along just those.
 """
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from autoassign_jax.guard.call import Trace
@@ -16,6 +19,7 @@ from autoassign_jax.guard.joining import Rule
 from autoassign_jax.guard.ladder import Unsuitable
 from autoassign_jax.guard.trees import same
 
+_DEPENDS_ON_LENGTH = "what it computes depends on the length of the batch, so pieces would be wrong"
 _SHAPE_PARAMS = frozenset({"shape", "new_sizes", "limit_indices", "slice_sizes", "length"})
 _PRODUCTS = frozenset({"mul", "div", "dot_general", "conv_general_dilated"})
 _ALL, _FIRST = slice(None), slice(1)
@@ -50,7 +54,7 @@ _JOINED = {"mean": Term(-1, is_sum=True), "sum": Term(0, is_sum=True)}
 def proves_independent(whole: Trace, piece: Trace, share: float, rules: Sequence[Rule]) -> bool:
     """Whether pieces, joined by `rules`, are shown to give the whole. Raises `Unsuitable` if they do not."""
     if (whole.outputs, len(whole.outcome.leaves)) != (piece.outputs, len(piece.outcome.leaves)):
-        return False
+        raise Unsuitable(_DEPENDS_ON_LENGTH)
     terms = _terms(whole.graph, piece.graph, Term(), share)
     for leaf, term, *values in zip(
         whole.outputs, terms, whole.graph.outputs, piece.graph.outputs, strict=True
@@ -76,14 +80,16 @@ def proves_independent(whole: Trace, piece: Trace, share: float, rules: Sequence
 def _terms(whole: Graph, piece: Graph, given: Term, share: float) -> list[Term]:
     """Those of the outputs, if each input is as `given`."""
     if [each.name for each in whole.operations] != [each.name for each in piece.operations]:
-        return [_UNKNOWN] * len(whole.outputs)
+        raise Unsuitable(_DEPENDS_ON_LENGTH)
     known = dict.fromkeys(whole.inputs, given)
     twins = dict(zip(whole.inputs, piece.inputs, strict=True))
 
     def read(value: Value, twin: Value) -> Term:
         if value.constant is not None and twin.constant is not None:
             return _constant(value, twin, share)
-        return known[value] if twins.get(value) is twin else _UNKNOWN
+        if twins.get(value) is not twin:
+            raise Unsuitable(_DEPENDS_ON_LENGTH)
+        return known[value]
 
     for operation, twin in zip(whole.operations, piece.operations, strict=True):
         term = _through(operation, twin, list(map(read, operation.inputs, twin.inputs)), share)
@@ -94,13 +100,21 @@ def _terms(whole: Graph, piece: Graph, given: Term, share: float) -> list[Term]:
 
 def _constant(value: Value, twin: Value, share: float) -> Term:
     """A constant may hold the number of rows, as the divisor of a mean does."""
-    if value.shape or twin.shape or value.aval.dtype.kind not in "biufV":
-        return Term() if value.constant is twin.constant or same(value.constant, twin.constant) else _UNKNOWN
-    whole, piece = float(value.constant), float(twin.constant)
-    if whole == piece or np.isnan([whole, piece]).all():
-        return Term(is_zero=whole == 0)
-    powers = [power for power in (1, -1) if np.isclose(piece, whole * share**power, rtol=1e-6, atol=0)]
-    return Term(powers[0]) if powers else _UNKNOWN
+    if value.shape != twin.shape:
+        return _UNKNOWN
+    is_number = not value.shape and any(
+        jnp.issubdtype(value.aval.dtype, x) for x in (jnp.integer, jnp.floating)
+    )
+    if value.constant is twin.constant or same(*(_as_array(each.constant) for each in (value, twin))):
+        return Term(is_zero=is_number and bool(value.constant == 0))
+    for power in (1, -1) if is_number else ():
+        if math.isclose(float(twin.constant), float(value.constant) * share**power, rel_tol=1e-6):
+            return Term(power)
+    raise Unsuitable(_DEPENDS_ON_LENGTH)
+
+
+def _as_array(constant: Any) -> Any:
+    return constant if isinstance(constant, jax.Array) else np.asarray(constant)
 
 
 def _through(operation: Operation, twin: Operation, terms: list[Term], share: float) -> Term:
@@ -108,7 +122,7 @@ def _through(operation: Operation, twin: Operation, terms: list[Term], share: fl
     name = operation.name
     for key, value in operation.params.items():
         if key not in _SHAPE_PARAMS and not bodies_in({key: value}) and value != twin.params[key]:
-            terms = [*terms, _UNKNOWN]
+            raise Unsuitable(_DEPENDS_ON_LENGTH)
     ins = tuple(map(_row_axes, operation.inputs, twin.inputs))
     outs = _row_axes(operation.outputs[0], twin.outputs[0]) if operation.outputs else []
     has_rows = any(ins) or bool(outs)

@@ -11,6 +11,7 @@ import jax
 
 from autoassign_jax.guard.trees import flatten, is_array, same, wait
 
+_CONTAINERS = frozenset({dict, list})
 _BOOKKEEPING = {"_pytree__state", "_pytree__nodes"}  # Flax's own, on every module: slow to search, and empty
 
 
@@ -80,9 +81,9 @@ def _may_be_self(kind: type) -> bool:
     return bool(kind.__dictoffset__) and not (is_function or hasattr(kind, "shape") or _is_node_type(kind))
 
 
-def attributes_of(candidates: list[Any]) -> list[dict[str, Any]]:
-    """The attributes of those among `candidates` that may be a method's `self`."""
-    return [vars(each) for each in candidates if _may_be_self(type(each))]  # type: ignore[arg-type]
+def attributes_of(value: Any) -> list[dict[str, Any]]:
+    """In a list, the attributes of `value` if it may be a method's `self`."""
+    return [vars(value)] if _may_be_self(type(value)) else []  # type: ignore[arg-type]
 
 
 class Snapshot:
@@ -93,7 +94,7 @@ class Snapshot:
 
     def __init__(self, arguments: list[Any], attributes: list[Any], neighbours: Callable[[], Any]) -> None:
         self._containers = [
-            (each, each.copy()) for each in arguments + attributes if type(each) in (dict, list)
+            (each, each.copy()) for each in arguments + attributes if type(each) in _CONTAINERS
         ]
         self._variables: list[tuple[Any, Any]] = []
         self._objects: list[tuple[Any, dict[str, Any]]] = []
@@ -119,6 +120,8 @@ class Snapshot:
             nodes = _nodes_in(below)
 
     def arrays(self) -> list[Any]:
+        if not (self._variables or self._objects):
+            return []
         values = [value for _, value in self._variables]
         values += [value for _, saved in self._objects for value in saved.values() if not is_node(value)]
         return [leaf for leaf in leaves_of(values) if isinstance(leaf, jax.Array)]

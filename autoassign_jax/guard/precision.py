@@ -12,6 +12,7 @@ from autoassign_jax.guard.evidence import require_close
 from autoassign_jax.guard.ladder import Unsuitable
 from autoassign_jax.guard.memory import Memory
 from autoassign_jax.guard.options import Argument, Arguments, Options
+from autoassign_jax.guard.placement import committed_sharding
 from autoassign_jax.guard.room import require_room_for_result
 from autoassign_jax.guard.state import require_no_update, without_state
 from autoassign_jax.guard.trees import abstract, is_array, wait, with_type
@@ -69,8 +70,11 @@ def in_lower_precision(
     outcome.leaves = [originals.get(id(leaf), leaf) for leaf in outcome.leaves]
     if trace is not None and len(trace.outcome.leaves) == len(outcome.leaves):
         for leaf, place in trace.passed_on().items():
-            is_jax = isinstance(outcome.leaves[leaf], jax.Array)
-            outcome.leaves[leaf] = jnp.asarray(call.values[place]) if is_jax else call.values[place]
+            old, new = call.values[place], outcome.leaves[leaf]
+            is_moved = isinstance(new, jax.Array) and (
+                isinstance(old, np.ndarray) or new.committed > old.committed
+            )
+            outcome.leaves[leaf] = jax.device_put(old, committed_sharding(new)) if is_moved else old
     del values, cast
     require_no_update(call, places, outcome, trace)
     if options.tolerance is not None:

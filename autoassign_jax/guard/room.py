@@ -9,10 +9,13 @@ import numpy as np
 from autoassign_jax.guard.ladder import Unsuitable
 
 _RESERVE = 32 * 2**20  # for that working memory
+_NEGLIGIBLE = 2**20
 
 
 def has_room(nbytes: int, device: Any) -> bool:
-    """Whether `device` can give `nbytes` more. True if it does not say."""
+    """Whether `device` can give `nbytes` more. True if it does not say, or if that is too little to ask."""
+    if nbytes < _NEGLIGIBLE:
+        return True
     if device.platform != "cpu":
         stats = device.memory_stats() or {}
         return nbytes + _RESERVE <= stats.get("bytes_limit", np.inf) - stats.get("bytes_in_use", 0)
@@ -43,6 +46,6 @@ def bytes_needed(compiled: Any) -> int:
 def require_room_for_result(nbytes: int, values: list[Any], *, copies: int = 1) -> None:
     """Raise `Unsuitable` unless a result of `nbytes`, spread over the devices of `values`, can be held."""
     shards = max((len(each.sharding.device_set) for each in values if isinstance(each, jax.Array)), default=1)
-    if nbytes > _RESERVE and not has_room(copies * nbytes // shards, device_of(values)):
+    if not has_room(copies * nbytes // shards, device_of(values)):
         why = "join the pieces of" if copies > 1 else "hold"
         raise Unsuitable(f"there is no room to {why} its result of {nbytes:,} bytes")

@@ -1,16 +1,21 @@
 """Finding the state that a call updates. Rounded, it would pass any tolerance, and still lose the update."""
 
 import collections
+import functools
+import operator
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from autoassign_jax.guard.call import Call, Outcome, Trace
 from autoassign_jax.guard.graph import Operation, Value
 from autoassign_jax.guard.ladder import Unsuitable
+from autoassign_jax.guard.modules import identical, is_node
 from autoassign_jax.guard.options import Argument
-from autoassign_jax.guard.trees import flatten, is_array, to_host
+from autoassign_jax.guard.trees import abstract, flatten, to_host
 
 # bfloat16 rounds by up to 1/256, so a result that moves this far from an input is still right to a few %.
 _SMALL_CHANGE = 1 / 8
@@ -49,29 +54,45 @@ def without_state(call: Call, places: list[int], trace: Trace | None) -> list[in
 
 def require_no_update(call: Call, places: Collection[int], outcome: Outcome, trace: Trace | None) -> None:
     """Raise `UpdatesState` if an output is one of the rounded inputs at `places`, changed only a little."""
-    outputs = collections.defaultdict(list)
-    returned = set(map(id, call.values))
-    for leaf in outcome.leaves:
-        if is_array(leaf) and id(leaf) not in returned and leaf.dtype.kind in "fV":
-            outputs[leaf.shape].append(_entries(leaf))
+    sources = _sources(trace) if trace and len(trace.outcome.leaves) == len(outcome.leaves) else None
     # Without a trace, an accumulator that starts at zero can be told only by the container that it is in.
-    updated = set()
-    contained = _contained(call, outcome) if trace is None else set()
-    for place in (place for place in places if call.values[place].shape in outputs):
-        before = _entries(call.values[place])
-        change = np.linalg.norm(np.stack(outputs[call.values[place].shape]) - before, axis=1).min()
-        if change < _SMALL_CHANGE * np.linalg.norm(before) or place in contained:
-            updated.add(place)
+    updated = set(places) & _in_returned_containers(call, outcome) if trace is None else set()
+    before = functools.cache(lambda place: _entries(call.values[place]))
+    returned, types = set(map(id, call.values)), {place: abstract(call.values[place]) for place in places}
+    for index, (leaf, like) in enumerate(zip(outcome.leaves, call.expected(outcome), strict=True)):
+        if (
+            not isinstance(leaf, jax.Array)
+            or id(leaf) in returned
+            or not jnp.issubdtype(leaf.dtype, jnp.floating)
+        ):
+            continue
+        after = _entries(leaf)
+        for place in places:
+            old = types[place]
+            could_replace = old.shape == leaf.shape and (like is None or like.dtype == old.dtype)
+            if not could_replace or (sources is not None and not sources.get(index, 0) >> place & 1):
+                continue
+            if np.linalg.norm(after - before(place)) < _SMALL_CHANGE * np.linalg.norm(before(place)):
+                updated.add(place)
     if updated:
         raise UpdatesState(call, updated)
+
+
+def _sources(trace: Trace) -> dict[int, int]:
+    """For each leaf, the places that it is computed from, as bits."""
+    bits = {value: 1 << place for value, place in zip(trace.graph.inputs, trace.inputs, strict=True)}
+    for operation in trace.graph.operations:
+        either = functools.reduce(operator.or_, (bits.get(value, 0) for value in operation.inputs), 0)
+        bits.update(dict.fromkeys(operation.outputs, either))
+    return {leaf: bits.get(value, 0) for leaf, value in zip(trace.outputs, trace.graph.outputs, strict=True)}
 
 
 def _stepped(call: Call, trace: Trace) -> set[int]:
     """The places that come back as `x - f(...)`, as `x + rate * f(...)`, written to, or through a loop.
 
-    `x + f(...)` is as likely a residual block, and counts only if it goes from container to container.
+    `x + f(...)` is as likely a residual block, and counts only if the container of `x` comes back.
     """
-    graph, contained = trace.graph, _contained(call, trace.outcome)
+    graph, contained = trace.graph, _in_returned_containers(call, trace.outcome)
     carried: dict[Value, set[int]] = {x: {place} for x, place in zip(graph.inputs, trace.inputs, strict=True)}
     stepped: dict[Value, set[int]] = collections.defaultdict(set)
     scaled: set[Value] = set()
@@ -109,13 +130,26 @@ def _is_rate(operation: Operation) -> bool:
     return operation.name == "div" or not known or abs(known[0]) < 1
 
 
-def _contained(call: Call, outcome: Outcome) -> set[int]:
-    """The places in dicts and other containers, if the call gives back a container too."""
-    result, changed, _ = outcome.rebuild(outcome.leaves)
-    if not changed and flatten(result, lambda part: part is not result)[0] == [result]:
-        return set()
-    bare = [id(tree) for _, tree in call.arguments]
-    return {place for place, value in enumerate(call.values) if id(value) not in bare}
+def _in_returned_containers(call: Call, outcome: Outcome) -> set[int]:
+    """The places in a container, such as a dict of weights, that has a twin in the outcome."""
+    returned = _containers(outcome.rebuild(outcome.leaves)[:2])
+    given = [pair for _, tree in call.bound + call.arguments for pair in _containers(tree)]
+    outlines = {outline for outline, _ in returned}
+    twins = {id(leaf) for outline, leaves in given if outline in outlines for leaf in leaves}
+    return {place for place, value in enumerate(call.values) if id(value) in twins}
+
+
+def _containers(tree: Any) -> list[tuple[Any, list[Any]]]:
+    """For each container in `tree`, its type, keys and shapes, and its leaves."""
+    nodes: list[Any] = []
+    flatten(tree, lambda node: bool(nodes.append(node)) or is_node(node))  # type: ignore[func-returns-value]
+    found: list[tuple[Any, list[Any]]] = []
+    for node in nodes:
+        leaves = flatten(node, is_node)[0]
+        if not identical(leaves, [node]):
+            shapes = tuple(sorted(getattr(leaf, "shape", ()) for leaf in leaves if not is_node(leaf)))
+            found.append(((type(node), frozenset(node if type(node) is dict else ()), shapes), leaves))
+    return found
 
 
 def _entries(array: Any) -> np.ndarray:

@@ -161,7 +161,7 @@ def guard(fn: Callable[P, R], options: Options) -> Guarded[P, R]:
         raise TypeError(f"oom_guard cannot guard {what}, which returns before it runs: guard what it calls")
     arguments = Arguments(fn, options)
     neighbours = neighbour_finder(fn)
-    bound_attributes = attributes_of([getattr(fn, "__self__", fn)])
+    bound_attributes = attributes_of(getattr(fn, "__self__", fn))
     donations = Donations(fn)
     latest = threading.local()
     memory = Memory()
@@ -174,9 +174,9 @@ def guard(fn: Callable[P, R], options: Options) -> Guarded[P, R]:
                 warn(f"oom_guard cannot protect {what} under jit, grad or vmap: put the guard outermost")
             return fn(*args, **kwargs)
         given = [*args, *kwargs.values()]
-        attributes = bound_attributes + attributes_of(given[:1])
+        attributes = bound_attributes + attributes_of(args[0]) if args else bound_attributes
         snapshot = Snapshot(given, attributes, neighbours)
-        attempt = donations.protected(plain, given, attributes)
+        attempt = plain if donations.is_possible is False else donations.protected(plain, given, attributes)
         failure = None
         recovery = None if memory.is_empty else recover(args, kwargs, snapshot)
         if recovery is None or recovery.start == PLAIN:  # a call that fits pays for no part of the ladder

@@ -1,6 +1,7 @@
 """The chunks rung gives the plain call's result, from a program in which nothing large is whole."""
 
 import collections
+import itertools
 
 import flax.linen as nn
 import jax
@@ -30,7 +31,9 @@ def in_chunks(fn, **options):
 def compiled(monkeypatch):
     """The programs that are compiled to be analysed."""
     programs, original = [], jax.stages.Lowered.compile
-    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: programs.append(original(self)) or programs[-1])
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda self: programs.append(original(self)) or programs[-1]
+    )
     return programs
 
 
@@ -120,7 +123,9 @@ def test_it_computes_in_the_calls_own_precision_on_its_own_device(dtype):
         return (abs(x[:, None] - x[None]) * 0.5 < 1).astype(x.dtype).sum(1), (x[:, None] * x[None]).sum(0)
 
     with jax.enable_x64():
-        x = jax.device_put((1.7e9 * (dtype == "float64") + np.arange(999) / 7).astype(dtype), jax.devices()[1])
+        x = jax.device_put(
+            (1.7e9 * (dtype == "float64") + np.arange(999) / 7).astype(dtype), jax.devices()[1]
+        )
         got, want = in_chunks(fn)(x), fn(x)
         assert_close(got, want, 4 * float(jnp.finfo(dtype).eps))
         assert got[0].devices() == {jax.devices()[1]}
@@ -187,7 +192,7 @@ def test_the_gradient_of_a_deep_network_is_accumulated_in_one_loop(compiled):
         return (x**2).mean()
 
     widths = [4, 64, 8, 64, 2, 64, 64, 1]  # the narrow layers need no loop, and must not end it
-    layers = [normal(*shape) / shape[0] ** 0.5 for shape in zip(widths, widths[1:], strict=False)]
+    layers = [normal(*shape) / shape[0] ** 0.5 for shape in itertools.pairwise(widths)]
     assert_close(in_chunks(jax.grad(loss))(layers, normal(2048, 4)), jax.grad(loss)(layers, normal(2048, 4)))
     assert compiled[0].as_text().count(" while(") == 1
 
@@ -226,7 +231,11 @@ def test_an_equinox_step_is_exact():
     eqx = pytest.importorskip("equinox")
     keys = jax.random.split(jax.random.key(0), 3)
     layers = [eqx.nn.Conv2d(2, 16, 3, key=keys[0]), eqx.nn.Lambda(jax.nn.relu), eqx.nn.MaxPool2d(2, 2)]
-    layers += [eqx.nn.Conv2d(16, 4, 3, key=keys[1]), eqx.nn.Lambda(jnp.ravel), eqx.nn.Linear(36, 3, key=keys[2])]
+    layers += [
+        eqx.nn.Conv2d(16, 4, 3, key=keys[1]),
+        eqx.nn.Lambda(jnp.ravel),
+        eqx.nn.Linear(36, 3, key=keys[2]),
+    ]
 
     @eqx.filter_jit
     def step(model, images):
@@ -254,7 +263,7 @@ def test_it_steps_aside_for_what_a_trace_would_lose():
     history = []
     with pytest.raises(OutOfMemoryError, match="chunks: it stores a value"):
         in_chunks(lambda x: history.append(density(x, x)))(POINTS)
-    with pytest.raises(OutOfMemoryError, match="chunks: it cannot be traced .*TracerBool"):
+    with pytest.raises(OutOfMemoryError, match=r"chunks: it cannot be traced .*TracerBool"):
         in_chunks(lambda x: density(x, x) if x[0, 0] > 0 else x)(POINTS)
 
 

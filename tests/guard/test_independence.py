@@ -43,11 +43,12 @@ BATCHES = {
 
 
 @pytest.mark.parametrize("name", INTERACTING)
-def test_rows_that_interact_are_found_whatever_the_data_and_the_piece_size(name):
+def test_rows_that_interact_in_numpy_are_found_whatever_the_data_and_the_piece_size(name):
     for limit in (2, 5, 32):
         for x in BATCHES.values():
             with pytest.raises(OutOfMemoryError, match="split: the rows interact"):
-                oom_guard(only_if(at_most(limit), INTERACTING[name]), split=0, **split_only)(x)
+                fn = only_if(at_most(limit), lambda x: INTERACTING[name](np.asarray(x)))
+                oom_guard(fn, split=0, **split_only)(x)
 
 
 @pytest.mark.parametrize(("reduce", "out_axes"), [(np.asarray, 0), (lambda y: np.mean(y**2), "mean")])
@@ -73,7 +74,7 @@ def test_a_sort_is_found_even_if_the_largest_and_the_smallest_row_tie():
 def test_the_guard_says_so_and_goes_on_to_the_next_rung():
     fn = jax.jit(lambda x: jax.nn.softmax(x.T @ x) @ x.T)
     limited = only_if(lambda given: given[0].shape[1] <= 4 or on_host(given), fn)
-    guarded = oom_guard(limited, split=1, out_axes=0, host=host(), bfloat16=False)
+    guarded = oom_guard(limited, split=1, out_axes=0, host=host(), chunks=False, bfloat16=False)
     with pytest.warns(OutOfMemoryWarning) as seen:
         np.testing.assert_array_equal(guarded(jnp.asarray(rows(8).T)), fn(rows(8).T))
     assert "the rows interact" in str(seen[-1].message)
@@ -107,26 +108,85 @@ def test_rounding_and_values_that_are_not_finite_do_not_fail_the_check(limit):
     assert guarded.last_report().caveat == ""
 
 
-@pytest.mark.parametrize("length", [2, 5])
-def test_pieces_of_one_row_are_reported_as_unchecked(length):
-    guarded = oom_guard(only_if(at_most(1), np.sin), split=0)
-    with pytest.warns(OutOfMemoryWarning) as seen:
-        np.testing.assert_array_equal(guarded(rows(length)), np.sin(rows(length)))
-    assert "unchecked" in str(seen[-1].message)
-    assert guarded.last_report().caveat.startswith("unchecked")
+def nearest_other(a, b):
+    return (((a[:, None] - b[None]) ** 2).sum(-1) + 1e9 * jnp.eye(len(a), len(b))).argmin(1)
 
 
-def test_pieces_of_one_row_count_as_checked_if_a_piece_of_two_has_fitted():
-    room = iter([2, 2, 2, 2])  # for the whole batch to fail, and the check's three calls of two rows to fit
-    limited = only_if(lambda given: len(given[0]) == 1 or len(given[0]) <= next(room, 1), np.sin)
-    guarded = oom_guard(limited, split=0, **split_only)
-    with pytest.warns(OutOfMemoryWarning) as seen:
-        guarded(rows(3))
-    assert str(seen[-1].message).endswith("in pieces of 1 (of 3)")
-    assert guarded.last_report().caveat == ""
+def duplicates(x, _):
+    return (x[:, None] == x[None]).all(-1).sum(1)
 
 
-def test_the_check_costs_five_times_sixteen_rows_at_most():
-    sizes = []
-    oom_guard(only_if(at_most(512), lambda x: sizes.append(len(x)) or x * 2), split=0)(rows(1024))
-    assert sizes == [1024, 16, 8, 8, 16, 8, 8, 16, 512, 512]  # the first is the trace
+TRACED = {
+    "leave-one-out neighbours": nearest_other,
+    "duplicates that are far apart": duplicates,
+    "a faint share of the mean": lambda x, _: x + 1e-9 * x.mean(0),
+    "the number of rows": lambda x, _: x / len(x),
+    "one key for all rows": lambda x, _: x + jax.random.normal(jax.random.key(0), x.shape),
+    "a scan over the rows": lambda x, _: jax.lax.scan(lambda c, row: (jnp.maximum(c, row),) * 2, x[0], x)[1],
+    "a loop that mixes the rows": lambda x, _: jax.lax.fori_loop(0, 2, lambda _, x: x - x.mean(0), x),
+    "a branch for long batches": lambda x, _: x - x.mean(0) if len(x) > 32 else x,
+    "a factor for long batches": lambda x, _: x * (3.0 if len(x) > 32 else 1.0),
+}
+
+
+@pytest.mark.parametrize("limit", [1, 16])
+@pytest.mark.parametrize("name", TRACED)
+def test_the_trace_shows_what_no_sample_of_the_rows_would(name, limit):
+    x = jnp.asarray(rows(64)).at[60].set(rows(64)[0])
+    with pytest.raises(
+        OutOfMemoryError, match=r"split: .*(rows interact|join to shape|depends on the length)"
+    ):
+        oom_guard(only_if(at_most(limit), jax.jit(TRACED[name])), split=(0, None), **split_only)(x, x)
+
+
+def test_chunks_take_over_from_a_split_that_would_be_wrong():
+    guarded, x = oom_guard(only_if(at_most(16), nearest_other), split=(0, None)), jnp.asarray(rows(64))
+    np.testing.assert_array_equal(guarded(x, x), nearest_other(x, x))
+    assert guarded.last_report().rung == "chunks"
+
+
+def recurrent(x):
+    return jax.lax.scan(lambda h, column: (jnp.tanh(h + column),) * 2, x[:, 0], x.T)[0]
+
+
+INDEPENDENT = {
+    "a softmax": jax.nn.softmax,
+    "a recurrent network": recurrent,
+    "a map over the rows": lambda x: jax.lax.map(jnp.sort, x),
+    "a loop for each row": jax.vmap(
+        lambda row: jax.lax.while_loop(lambda r: r.sum() < 9, lambda r: r + 1, row)
+    ),
+}
+
+
+@pytest.mark.parametrize("limit", [1, 16])
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_rows_that_the_trace_shows_to_be_independent_run_once(name, limit):
+    counts, fn, x = [], jax.jit(INDEPENDENT[name]), jnp.asarray(rows(21))
+
+    def counted(x):
+        counts.extend([] if isinstance(x, jax.core.Tracer) else [len(x)])
+        return fn(x)
+
+    got = oom_guard(only_if(at_most(limit), counted), split=0, **split_only)(x)
+    np.testing.assert_allclose(got, fn(x), rtol=1e-6)
+    assert sum(counts) == len(x)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda w, x: recurrent(x * w).mean(),
+        lambda w, x: jax.nn.log_softmax(x * w)[jnp.arange(len(x)), x.argmax(1)].mean(),
+    ],
+    ids=["through a scan", "picked by position"],
+)
+def test_a_gradient_that_the_trace_leaves_open_is_split_after_a_second_run(loss):
+    fn, args = jax.jit(jax.grad(lambda x, w: loss(w, x), 1)), (jnp.asarray(rows(21)), jnp.ones(3))
+    got = oom_guard(only_if(at_most(8), fn), split=(0,), out_axes="mean", **split_only)(*args)
+    np.testing.assert_allclose(got, fn(*args), rtol=1e-5)
+
+
+def test_single_rows_of_a_function_that_cannot_be_traced_are_refused():
+    with pytest.raises(OutOfMemoryError, match="nor pieces of one row can show"):
+        oom_guard(only_if(at_most(1), lambda x: x - np.asarray(x).mean(0)), split=0, **split_only)(rows(5))

@@ -65,8 +65,8 @@ def test_sums_keep_their_types_and_a_long_one_in_bfloat16_keeps_growing():
     def totals(x):
         return jnp.sum(x), np.asarray(x, "float64").sum(keepdims=True), len(x), float(len(x)), "label"
 
-    x = np.ones(300, jnp.bfloat16)
-    got = oom_guard(only_if(at_most(1), totals), split=0, out_axes="sum", **split_only)(x)
+    x = np.ones(600, jnp.bfloat16)
+    got = oom_guard(only_if(at_most(2), totals), split=0, out_axes="sum", **split_only)(x)
     for one, other in zip(got, totals(x), strict=True):
         np.testing.assert_array_equal(one, other, strict=True)
         assert type(one) is type(other)
@@ -109,7 +109,7 @@ def test_a_step_that_is_linear_in_the_gradient_is_averaged_and_may_donate_its_st
 def test_a_step_that_is_not_linear_in_the_gradient_is_refused_however_small_its_update():
     signs = optax.chain(optax.scale_by_sign(), optax.scale(-5e-5))
     step = jax.jit(step_with(signs))
-    with pytest.raises(OutOfMemoryError, match="not the mean of its pieces"):
+    with pytest.raises(OutOfMemoryError, match="sign takes a sum over them"):
         oom_guard(only_if(at_most(4), step), split=(0,), out_axes="mean", **split_only)(
             rows(6), PARAMS, signs.init(PARAMS)
         )
@@ -120,13 +120,15 @@ def test_a_step_that_is_not_linear_in_the_gradient_is_refused_however_small_its_
     [
         (np.sum, "mean", "not the mean of its pieces"),
         (np.mean, "sum", "not the sum of its pieces"),
-        (np.max, "mean", "not the mean of its pieces"),
+        (np.max, "mean", "reduce_max works across them"),
+        (lambda x: np.asarray(x).max(), "mean", "not the mean of its pieces"),
+        (lambda x: np.asarray(x).sum(), "mean", "not the mean of its pieces"),
         (lambda x: np.sqrt(np.mean((x + 9) ** 2)), "mean", "not the mean of its pieces"),
         (lambda x: (x * (x > 0)).sum() / max(1, (x > 0).sum()), "mean", "equal weights"),
         (lambda x: np.sum(x > 0), "mean", "differs from piece to piece"),
         (jnp.sin, "mean", "join to shape"),
     ],
-    ids=["sum", "mean", "max", "root", "masked mean", "integers", "rows"],
+    ids=["sum", "mean", "max", "NumPy's max", "NumPy's sum", "root", "masked mean", "integers", "rows"],
 )
 def test_what_is_not_that_mean_or_sum_is_refused(fn, how, reason):
     with pytest.raises(OutOfMemoryError, match=reason):

@@ -1,6 +1,7 @@
 """`remember=True` carries a piece size over to other batch lengths."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding
@@ -18,7 +19,7 @@ def test_other_lengths_cause_no_failed_attempt_and_few_sizes_of_piece(pairwise):
     sizes = []
 
     def products(a, b):
-        sizes.append(len(a))
+        sizes.extend([] if isinstance(a, jax.core.Tracer) else [len(a)])
         return (a[:, None] * b).sum(-1)
 
     guarded = oom_guard(only_if(at_most(20), products), split=(0, None), remember=True)
@@ -29,7 +30,7 @@ def test_other_lengths_cause_no_failed_attempt_and_few_sizes_of_piece(pairwise):
         sizes.clear()
         np.testing.assert_array_equal(guarded(a, b), want)
         assert guarded.last_report() == GuardReport("split")
-        assert sum(sizes) == length  # no second check, and no trace
+        assert sum(sizes) == length  # each row runs once
         assert set(sizes) <= {16, 8, 4, 2, 1}
 
 
@@ -39,22 +40,6 @@ def test_a_short_batch_and_rows_of_another_shape_are_not_split():
     for x in (rows(4), rows(9)[:, :1]):
         guarded(x)
         assert guarded.last_report() == GuardReport("plain")
-
-
-def test_a_failure_among_queued_pieces_is_cured_by_waiting_for_each_at_the_same_size():
-    sizes, failing_calls = [], []
-
-    def fits(given):
-        sizes.append(len(given[0]))
-        return sizes[-1] <= 8 and len(sizes) not in failing_calls
-
-    guarded = oom_guard(only_if(fits, np.sin), split=0, remember=True)
-    guarded(rows(16))
-    failing_calls.append(2)
-    for calls in (2 + 3, 1 + 3):  # queued, all pieces start again; after that, only the one that failed
-        sizes.clear()
-        np.testing.assert_array_equal(guarded(rows(24)), np.sin(rows(24)))
-        assert sizes == [8] * calls and guarded.last_report() == GuardReport("split")
 
 
 def test_the_piece_size_shrinks_with_the_memory():
@@ -67,32 +52,17 @@ def test_the_piece_size_shrinks_with_the_memory():
         assert (guarded.last_report().rung, rungs_tried(guarded.last_report())) == ("split", failed)
 
 
-def test_a_warm_up_on_equal_rows_does_not_pass_for_a_check():
-    guarded = oom_guard(only_if(at_most(6), lambda x: x - x.mean(0)), split=0, remember=True, **split_only)
-    guarded(np.zeros((8, 3), "float32"))
-    np.testing.assert_array_equal(guarded(rows(6)), rows(6) - rows(6).mean(0))
+@pytest.mark.parametrize("read", [np.asarray, jnp.asarray], ids=["untraceable", "traceable"])
+def test_a_remembered_split_is_checked_for_each_batch(read):
+    def fn(x, shift):
+        return read(x) - shift * read(x).mean(0) if shift else read(x) * 2
+
+    guarded = oom_guard(only_if(at_most(6), fn), split=0, remember=True, **split_only)
+    guarded(rows(8), 0.0)
+    np.testing.assert_array_equal(guarded(rows(6), 1.0), fn(rows(6), 1.0))
     assert (guarded.last_report().rung, rungs_tried(guarded.last_report())) == ("plain", ["split"])
     with pytest.raises(OutOfMemoryError, match="rows interact"):
-        guarded(rows(8))
-
-
-def test_equal_rows_are_checked_again_only_if_they_change():
-    sizes = []
-    limited = only_if(at_most(4), lambda x: sizes.append(len(x)) or x.cumsum(0))
-    guarded = oom_guard(limited, split=0, remember=True, **split_only)
-    guarded(np.zeros((8, 3)))
-    sizes.clear()
-    guarded(np.zeros((12, 3)))
-    assert sizes == [4, 4, 4]
-    with pytest.raises(OutOfMemoryError, match="rows interact"):
-        guarded(np.ones((8, 3)))
-
-
-def test_an_unchecked_split_is_still_reported_as_such():
-    guarded = oom_guard(only_if(at_most(1), np.sin), split=0, remember=True)
-    guarded(rows(3))
-    guarded(rows(5))
-    assert (guarded.last_report().caveat[:9], guarded.last_report().failures) == ("unchecked", ())
+        guarded(rows(8), 1.0)
 
 
 def test_a_sharded_call_is_compiled_for_its_shardings_only_once(monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from autoassign_jax.guard import OutOfMemoryError, OutOfMemoryWarning, oom_guard
+from autoassign_jax.guard import OutOfMemoryError, OutOfMemoryWarning
 from tests.guard.shortage import (
     at_most,
     exhaust,
@@ -18,6 +18,7 @@ from tests.guard.shortage import (
     on_host,
     only_if,
     poisoned,
+    unchecked,
 )
 
 pytestmark = expects_fallbacks
@@ -37,7 +38,7 @@ class Model(nnx.Module):
         self.total[...] += (x * self.weight).sum(0)
         self.calls += 1
         self.rngs()
-        return x * self.weight
+        return 2 * x * self.weight
 
 
 def assert_called_once(model, total=4 * WEIGHT, rtol=0.0):
@@ -59,7 +60,7 @@ def step_that_fails_unless(fits):
 
 @pytest.mark.parametrize(("fits", "rung", "rtol"), [(in_bfloat16, "bfloat16", 0.01), (on_host, "cpu", 0)])
 def test_state_is_updated_once_in_its_own_dtype_and_place(fits, rung, rtol):
-    model, guarded = Model(), oom_guard(step_that_fails_unless(fits), host=host(), split=0)
+    model, guarded = Model(), unchecked(step_that_fails_unless(fits), host=host(), split=0)
     guarded(model, jnp.ones((4, 2)))
     assert guarded.last_report().rung == rung
     assert_called_once(model, rtol=rtol)
@@ -71,13 +72,13 @@ def test_a_module_that_is_closed_over_or_held_by_self_is_restored_too():
     class Trainer:
         model = None
 
-        @oom_guard(host=host())
+        @unchecked(host=host())
         def train(self, x):
             step(self.model, x)
 
     model, trainer = Model(), Trainer()
     trainer.model = Model()
-    oom_guard(lambda x: step(model, x), host=host())(jnp.ones((4, 2)))
+    unchecked(lambda x: step(model, x), host=host())(jnp.ones((4, 2)))
     trainer.train(jnp.ones((4, 2)))
     assert_called_once(model)
     assert_called_once(trainer.model)
@@ -89,16 +90,16 @@ class Limited(Model):
         self.seen = nnx.Intermediate((y,))
         return only_if(in_bfloat16, lambda weight: (y, self))(self.weight[...])
 
-    guarded = oom_guard(__call__)
+    guarded = unchecked(__call__)
 
 
 @pytest.mark.parametrize(
     "guard",
     [
-        oom_guard,
+        unchecked,
         lambda m: m.guarded,
-        lambda m: oom_guard(m.__call__),
-        lambda m: oom_guard(functools.partial(m)),
+        lambda m: unchecked(m.__call__),
+        lambda m: unchecked(functools.partial(m)),
     ],
     ids=["module", "decorated method", "bound method", "partial"],
 )
@@ -112,15 +113,15 @@ def test_a_modules_own_parameters_are_cast(guard):
 
 def test_a_module_can_be_kept_out_of_the_cast():
     with pytest.raises(OutOfMemoryError):
-        oom_guard(Limited(), keep_precision="self")(jnp.ones((4, 2)))
+        unchecked(Limited(), keep_precision="self")(jnp.ones((4, 2)))
 
 
 def test_state_is_as_before_when_all_fails_or_the_warning_is_an_error():
     model, step = Model(), step_that_fails_unless(lambda _: False)
     with pytest.raises(OutOfMemoryError):
-        oom_guard(step)(model, jnp.ones((4, 2)))
+        unchecked(step)(model, jnp.ones((4, 2)))
     with pytest.raises(OutOfMemoryWarning), warnings.catch_warnings(action="error"):
-        oom_guard(step)(model, jnp.ones((4, 2)))
+        unchecked(step)(model, jnp.ones((4, 2)))
     model(jnp.ones((4, 2)))
     assert_called_once(model)
 
@@ -128,25 +129,25 @@ def test_state_is_as_before_when_all_fails_or_the_warning_is_an_error():
 def test_a_module_is_split_over_only_if_it_keeps_its_state():
     linear, x = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), jnp.arange(8.0).reshape(4, 2)
     apply = only_if(at_most(2), nnx.jit(lambda x, model: model(x)))
-    guarded = oom_guard(apply, split=0, bfloat16=False, cpu=False)
+    guarded = unchecked(apply, split=0, bfloat16=False, cpu=False)
     np.testing.assert_allclose(guarded(x, linear), linear(x), rtol=1e-6)
     with pytest.raises(OutOfMemoryError, match="updates the state"):
         guarded(x, Model())
 
 
-def test_donated_state_is_named_and_donated_copies_do_no_harm():
+def test_donated_state_survives_and_donated_copies_do_no_harm():
     step = nnx.jit(lambda model, x: model(x), donate_argnums=0)
-    with pytest.raises(OutOfMemoryError, match="argument 0 was donated"):
-        oom_guard(lambda model, x: (step(model, x), exhaust()))(Model(), jnp.ones((4, 2)))
     model = Model()
-    oom_guard(only_if(in_bfloat16, step))(model, jnp.ones((4, 2)))
+    with pytest.raises(OutOfMemoryError):
+        unchecked(lambda model, x: (step(model, x), exhaust()))(model, jnp.ones((4, 2)))
+    unchecked(only_if(in_bfloat16, step))(model, jnp.ones((4, 2)))
     assert_called_once(model, rtol=0.01)
 
 
 @pytest.mark.parametrize("box", [list, collections.namedtuple("Box", "content")._make])
 def test_a_module_is_found_in_any_container_and_under_keys_that_cannot_be_sorted(box):
     model, step = Model(), step_that_fails_unless(on_host)
-    guarded = oom_guard(lambda boxed: step(boxed[0][0], boxed[0]["x"]), host=host())
+    guarded = unchecked(lambda boxed: step(boxed[0][0], boxed[0]["x"]), host=host())
     guarded(box([{0: model, "x": jnp.ones((4, 2))}]))
     assert_called_once(model)
 
@@ -165,13 +166,13 @@ def test_an_optimiser_step_lands_in_the_callers_model_and_optimiser(fits, atol):
         step(model, optimizer, jnp.ones((2, 2)))
         return jax.tree.leaves((model, optimizer))
 
-    for got, want in zip(trained(oom_guard(only_if(fits, step), host=host())), trained(step), strict=True):
+    for got, want in zip(trained(unchecked(only_if(fits, step), host=host())), trained(step), strict=True):
         np.testing.assert_allclose(got, want, atol=atol, strict=True)
         assert got.devices() == want.devices()
 
 
 def test_a_closure_variable_that_is_not_assigned_yet_does_no_harm():
-    guarded = oom_guard(lambda early: 1 if early else late)
+    guarded = unchecked(lambda early: 1 if early else late)
     assert guarded(True) == 1
     late = 2
     assert guarded(False) == 2

@@ -8,8 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoassign_jax.guard import oom_guard
-from tests.guard.shortage import at_most, expects_fallbacks, host, on_host, only_if
+from tests.guard.shortage import (
+    at_most,
+    expects_fallbacks,
+    host,
+    on_host,
+    only_if,
+    unchunked,
+)
 
 Pair = collections.namedtuple("Pair", "left right")
 DTYPES = ["float32", "float16", "bfloat16", "float8_e4m3fn", "int32", "uint8", "bool", "complex64"]
@@ -72,7 +78,7 @@ def test_structure_dtypes_devices_and_values_equal_the_plain_calls(rung, tree):
         "bfloat16": lambda arrays: arrays[0].dtype == jnp.bfloat16,
         "cpu": on_host,
     }[rung]
-    guarded = oom_guard(only_if(fits, compute), split=0 if rung == "split" else None, host=host())
+    guarded = unchunked(only_if(fits, compute), split=0 if rung == "split" else None, host=host())
     result, plain = guarded(x, tree=tree), compute(x, tree)
     assert guarded.last_report().rung == rung
     assert jax.tree.structure(result) == jax.tree.structure(plain)

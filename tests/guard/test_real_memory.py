@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,24 +10,50 @@ import numpy as np
 import pytest
 
 from autoassign_jax.guard import OutOfMemoryWarning, oom_guard
+from benchmarks.guard_workloads import WORKLOADS
+
+
+def under_a_cap(name):
+    if sys.platform != "linux":
+        pytest.skip("only Linux caps memory with RLIMIT_DATA")
+    command = [sys.executable, "-m", "tests.guard.capped", name]
+    environment = os.environ | {"XLA_FLAGS": ""}  # the memory of a program that is compiled as a user's is
+    root = Path(__file__).parents[2]
+    return json.loads(
+        subprocess.run(command, cwd=root, env=environment, check=True, stdout=subprocess.PIPE).stdout
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps memory with RLIMIT_DATA")
-def test_under_a_memory_cap_bfloat16_and_splitting_cure_real_failures():
-    command = [sys.executable, "-m", "tests.guard.capped"]
-    output = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.PIPE).stdout
-    outcome = json.loads(output)
-    assert outcome["products"][:2] == ["bfloat16", "float32"]
-    assert 0 < outcome["products"][2] < 0.02
-    assert outcome["masks"] == ["split", "float32", True]
-    assert outcome["gradient"][:2] == ["split", "float32"]
-    assert outcome["gradient"][2] < 1e-5
+@pytest.mark.parametrize("name", [*(make.__name__ for make in WORKLOADS), "donated"])
+def test_under_a_memory_cap_a_call_finishes_in_chunks_with_no_option(name):
+    rung, error = under_a_cap(name)
+    assert rung == "chunks" and error < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tolerance"), [("split", 1e-5), ("bfloat16", 0.02)])
+def test_under_a_memory_cap_the_other_rungs_cure_real_failures(name, tolerance):
+    rung, error = under_a_cap(name)
+    assert rung == name and error < tolerance
+
+
+@pytest.mark.slow
+def test_a_result_that_cannot_fit_is_refused_before_any_piece_runs():
+    failures = under_a_cap("large_result")
+    for rung in ("split", "chunks", "bfloat16"):
+        assert failures[rung] == "there is no room to hold its result of 268,435,456 bytes"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rung", "options"), [("split", {"split": 0}), ("bfloat16", {}), ("cpu", {"bfloat16": False})]
+    ("rung", "options"),
+    [
+        ("split", {"split": 0}),
+        ("chunks", {}),
+        ("bfloat16", {"chunks": False}),
+        ("cpu", {"chunks": False, "bfloat16": False}),
+    ],
 )
 def test_a_real_gpu_is_exhausted_and_the_call_still_succeeds(rung, options):
     gpu = jax.devices()[0]

@@ -96,14 +96,6 @@ def test_a_split_that_would_be_wrong_is_refused_once_with_the_reason(fn, options
     assert rungs_tried(caught.value) == ["plain", "split"]
 
 
-def test_a_piece_that_fails_once_is_retried_and_the_finished_ones_are_kept():
-    fits, done = iter([False, False, True, False, True]), []  # the whole, its retry, then the pieces
-    limited = only_if(lambda given: next(fits), lambda x: done.append(float(x[0])) or x * 2)
-    guarded = oom_guard(lambda x: limited(np.asarray(x)), split=0)
-    assert guarded(np.float32([3, 4])).tolist() == [6, 8]
-    assert (done, rungs_tried(guarded.last_report())) == ([3, 4], ["plain", "retry"])
-
-
 def test_splitting_ends_when_it_is_the_joined_result_that_does_not_fit(monkeypatch):
     monkeypatch.setattr(jnp, "concatenate", lambda *args: exhaust())
     with pytest.raises(OutOfMemoryError, match="no room to join") as caught:

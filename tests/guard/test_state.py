@@ -1,4 +1,4 @@
-"""What a call updates is never rounded, and what it only reads still is."""
+"""What a call updates is never rounded, and what it only reads still is. Results go unchecked here."""
 
 import functools
 
@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 
-from autoassign_jax.guard import GuardReport, OutOfMemoryError, OutOfMemoryWarning, oom_guard
+from autoassign_jax.guard import GuardReport, OutOfMemoryError, OutOfMemoryWarning
 from tests.guard.shortage import (
     arrays,
     exhaust,
@@ -20,6 +20,8 @@ from tests.guard.shortage import (
     on_host,
     only_if,
     rungs_tried,
+    unchecked,
+    unchunked,
 )
 
 pytestmark = expects_fallbacks
@@ -92,7 +94,7 @@ def test_an_adam_step_on_pytrees_applies_the_plain_update(step, traceable):
     def run(step):
         return step(new_params(), ADAM.init(new_params()), jnp.array(X))
 
-    guarded = oom_guard(limited(step, traceable), host=host())
+    guarded = unchecked(limited(step, traceable), host=host())
     assert_equal_trees(run(guarded), run(step))
     assert_went_to_the_cpu(guarded)
 
@@ -101,7 +103,7 @@ def test_an_adam_step_on_pytrees_applies_the_plain_update(step, traceable):
 def test_a_train_state_passed_by_keyword_is_not_rounded(traceable):
     step = jax.jit(lambda state, x: state.apply_gradients(grads=jax.grad(loss)(state.params, x)))
     state = TrainState.create(apply_fn=None, params=new_params(), tx=ADAM)
-    guarded = oom_guard(limited(step, traceable), host=host())
+    guarded = unchecked(limited(step, traceable), host=host())
     with pytest.warns(OutOfMemoryWarning) as seen:
         assert_equal_trees(guarded(state=state, x=X), step(state, X))
     assert "it updates argument 'state'" in str(seen[-1].message)
@@ -123,7 +125,7 @@ def nnx_step(model, optimizer, x):
 )
 def test_an_adam_step_with_nnx_applies_the_plain_update(step, traceable):
     got, want = new_model(), new_model()
-    guarded = oom_guard(limited(step, traceable), host=host())
+    guarded = unchecked(limited(step, traceable), host=host())
     guarded(*got, jnp.array(X))
     step(*want, X)
     assert_equal_trees(nnx.state(got), nnx.state(want))
@@ -132,7 +134,7 @@ def test_an_adam_step_with_nnx_applies_the_plain_update(step, traceable):
 
 def test_a_step_that_closes_over_its_model_and_optimiser_applies_the_plain_update():
     (model, optimizer), want, step = new_model(), new_model(), nnx.jit(nnx_step)
-    guarded = oom_guard(
+    guarded = unchecked(
         lambda x: only_if(anywhere_else, functools.partial(step, model, optimizer))(x), host=host()
     )
     guarded(jnp.array(X))
@@ -148,7 +150,7 @@ def test_an_nnx_update_too_small_for_bfloat16_to_show_is_not_lost(traceable, run
 
     model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
     want = model.kernel[...] * 0.9999
-    guarded = oom_guard(limited(decay, traceable), host=host())
+    guarded = unchecked(limited(decay, traceable), host=host())
     guarded(model, jnp.array(X))
     np.testing.assert_array_equal(model.kernel[...], want, strict=True)
     assert guarded.last_report().rung == rung
@@ -168,7 +170,7 @@ def test_running_statistics_keep_their_precision_while_the_rest_is_cast():
         counter.total[...] += x @ counter.weight[...]
 
     counter = Counter()
-    oom_guard(only_if(in_bfloat16, count))(counter, jnp.ones(2))
+    unchecked(only_if(in_bfloat16, count))(counter, jnp.ones(2))
     assert (counter.total[...], seen[-1]) == (1003, (jnp.bfloat16, jnp.bfloat16))
 
 
@@ -180,6 +182,7 @@ UPDATES = {
     "a proximal step": lambda w, x: jnp.sign(w - 1e-3 * x) * jax.nn.relu(abs(w - 1e-3 * x) - 1e-4),
     "a multiplicative step": lambda w, x: w * jnp.exp(-1e-3 * x),
     "a small sum": lambda w, x: w + jnp.sin(1e-3 * x),
+    "a decay": lambda w, x: w * 0.999,
     "a written row": lambda w, x: w.at[0, :2].set(x[0, :2] / 9),
     "a loop": lambda w, x: jax.lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] - x), (0, w))[1],
 }
@@ -188,7 +191,7 @@ UPDATES = {
 @pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
 def test_a_bare_array_that_is_updated_is_not_rounded(update):
     update = jax.jit(update)
-    guarded = oom_guard(only_if(anywhere_else, update), host=host())
+    guarded = unchecked(only_if(anywhere_else, update), host=host())
     assert_equal_trees(guarded(jnp.array(W), jnp.array(X)), update(W, X))
     assert_went_to_the_cpu(guarded)
 
@@ -198,12 +201,12 @@ def test_an_accumulator_that_starts_at_zero_is_not_rounded(traceable):
     def accumulate(totals, x):
         return {"sum": totals["sum"] + x.sum(0)}
 
-    guarded = oom_guard(limited(accumulate, traceable), host=host())
+    guarded = unchecked(limited(accumulate, traceable), host=host())
     assert_equal_trees(guarded({"sum": jnp.zeros(8)}, jnp.array(X)), {"sum": jnp.array(X).sum(0)})
 
 
 def test_a_bare_array_is_not_rounded_by_a_step_that_cannot_be_traced():
-    guarded = oom_guard(limited(lambda w, x: w - 1e-4 * x, traceable=False), host=host())
+    guarded = unchecked(limited(lambda w, x: w - 1e-4 * x, traceable=False), host=host())
     assert_equal_trees(guarded(jnp.array(W), jnp.array(X)), jnp.array(W) - 1e-4 * jnp.array(X))
 
 
@@ -215,7 +218,7 @@ COMPUTATIONS = {
     "a multiple": lambda params, x: x * 2,
     "a multiple of a dict": lambda params, x: jax.tree.map(lambda w: w * 2, params),
     "a multiple added": lambda params, x: x * 2 + params["w"].T,
-    "a constant added": lambda params, x: x + jnp.zeros(x.shape, x.dtype),
+    "a constant added": lambda params, x: x + jnp.ones(x.shape, x.dtype),
     "a square matrix product": lambda params, x: x @ x.T,
     "a residual block": lambda params, x: x + jax.nn.gelu(x @ params["w"]) @ params["v"],
     "a gradient": jax.value_and_grad(with_penalty, has_aux=True),
@@ -232,13 +235,13 @@ def test_a_function_that_only_computes_from_its_inputs_is_cast(fn):
 
     fn = jax.jit(fn)
     for function in (only_if(in_bfloat16, fn), even_when_traced):
-        guarded = oom_guard(function)
+        guarded = unchecked(function)
         guarded(new_params(), jnp.array(X))
         assert guarded.last_report().rung == "bfloat16"
 
 
 def test_the_weights_of_an_nnx_module_are_cast_even_if_tracing_runs_out_of_memory():
-    @oom_guard
+    @unchecked
     def predict(model, x):
         if model.kernel.dtype == jnp.float32:
             exhaust()
@@ -249,13 +252,13 @@ def test_the_weights_of_an_nnx_module_are_cast_even_if_tracing_runs_out_of_memor
 
 
 def test_weights_that_pass_through_unchanged_come_back_unrounded():
-    guarded = oom_guard(only_if(in_bfloat16, jax.jit(lambda params, x: (params, loss(params, x)))))
+    guarded = unchecked(only_if(in_bfloat16, jax.jit(lambda params, x: (params, loss(params, x)))))
     assert_equal_trees(guarded(new_params(), jnp.array(X))[0], new_params())
 
 
 def test_state_named_in_keep_precision_gives_mixed_precision():
     params = new_params()
-    guarded = oom_guard(only_if(in_bfloat16, adam_step), keep_precision=(0, 1))
+    guarded = unchecked(only_if(in_bfloat16, adam_step), keep_precision=(0, 1))
     rounded_batch = jnp.array(X, jnp.bfloat16)
     assert_equal_trees(
         guarded(params, ADAM.init(params), X), adam_step(params, ADAM.init(params), rounded_batch)
@@ -266,17 +269,17 @@ def test_state_named_in_keep_precision_gives_mixed_precision():
 def test_a_step_that_the_cpu_cannot_take_runs_in_mixed_precision(cpu):
     params = new_params()
     want = adam_step(params, ADAM.init(params), jnp.array(X, jnp.bfloat16))
-    guarded = oom_guard(only_if(in_bfloat16, adam_step), cpu=cpu, remember=True)
+    guarded = unchecked(only_if(in_bfloat16, adam_step), cpu=cpu, remember=True)
     with pytest.warns(OutOfMemoryWarning) as seen:
         assert_equal_trees(guarded(params, ADAM.init(params), X), want)
     assert "in mixed precision" in str(seen[-1].message)
     assert_equal_trees(guarded(params, ADAM.init(params), X), want)
-    assert guarded.last_report() == GuardReport("bfloat16")
+    assert guarded.last_report() == GuardReport("bfloat16", caveat="unchecked: computed in bfloat16")
 
 
 def test_an_nnx_step_that_the_cpu_cannot_take_runs_in_mixed_precision():
     got, want, step = new_model(), new_model(), nnx.jit(nnx_step)
-    oom_guard(only_if(in_bfloat16, step), cpu=False)(*got, jnp.array(X))
+    unchecked(only_if(in_bfloat16, step), cpu=False)(*got, jnp.array(X))
     step(*want, jnp.array(X, jnp.bfloat16))
     assert_equal_trees(nnx.state(got), nnx.state(want))
 
@@ -284,13 +287,31 @@ def test_an_nnx_step_that_the_cpu_cannot_take_runs_in_mixed_precision():
 def test_float64_state_is_not_rounded_to_float32():
     with jax.enable_x64(), pytest.raises(OutOfMemoryError, match="float32: it updates argument 0"):
         step = only_if(lambda given: given[0].dtype != "float64", lambda w, g: w - 1e-9 * g)
-        oom_guard(step)(jnp.ones(2), jnp.ones(2))
+        unchecked(step)(jnp.ones(2), jnp.ones(2))
 
 
 def test_every_remembered_step_is_exact():
-    guarded = oom_guard(only_if(anywhere_else, adam_step), host=host(), remember=True)
+    guarded = unchecked(only_if(anywhere_else, adam_step), host=host(), remember=True)
     got = want = new_params(), ADAM.init(new_params())
     for _ in range(3):
         got, want = guarded(*got, X)[:2], adam_step(*want, X)[:2]
     assert_equal_trees(got, want)
     assert (guarded.last_report().rung, guarded.last_report().failures) == ("cpu", ())
+
+
+def test_a_step_that_is_within_the_tolerance_is_still_not_rounded():
+    guarded = unchunked(only_if(anywhere_else, adam_step), host=host(), tolerance=1.0)
+    args = new_params(), ADAM.init(new_params()), jnp.array(X)
+    assert_equal_trees(guarded(*args), adam_step(*args))
+    assert_went_to_the_cpu(guarded)
+
+
+def test_a_ref_is_not_written_in_lower_precision():
+    total = jax.new_ref(jnp.zeros(8))
+
+    def accumulate(x):
+        total[...] += x.sum(0)
+
+    with pytest.raises(OutOfMemoryError, match="bfloat16: it updates `self` or a `Ref`"):
+        unchecked(only_if(in_bfloat16, accumulate), cpu=False)(jnp.array(X))
+    assert not total[...].any()

@@ -25,6 +25,8 @@ from tests.guard.shortage import (
     only_if,
     poisoned,
     rungs_tried,
+    unchecked,
+    unchunked,
 )
 
 pytestmark = expects_fallbacks
@@ -72,18 +74,18 @@ def test_each_fallback_warns_once_at_the_callers_line_and_the_error_lists_all():
         pytest.raises(OutOfMemoryError, match="may help") as caught,
     ):
         oom_guard(only_if(never, double), split=0)(jnp.ones(4))
-    assert rungs_tried(caught.value) == ["plain", "retry", "split", "split", "bfloat16", "cpu"]
-    assert [warning.filename for warning in seen] == [__file__] * 5
+    assert rungs_tried(caught.value) == ["plain", "retry", "split", "split", "chunks", "bfloat16", "cpu"]
+    assert [warning.filename for warning in seen] == [__file__] * 6
 
 
 def test_every_rung_can_be_switched_off():
     with pytest.raises(OutOfMemoryError) as caught:
-        oom_guard(only_if(never, double), retry=False, bfloat16=False, cpu=False)(jnp.ones(4))
+        oom_guard(only_if(never, double), retry=False, chunks=False, bfloat16=False, cpu=False)(jnp.ones(4))
     assert rungs_tried(caught.value) == ["plain"]
 
 
 def test_an_error_that_appears_only_on_waiting_is_caught():
-    guarded = oom_guard(lambda x: {"y": [poisoned(x) if x.dtype == jnp.float32 else x + 1]})
+    guarded = unchecked(lambda x: {"y": [poisoned(x) if x.dtype == jnp.float32 else x + 1]})
     np.testing.assert_array_equal(guarded(jnp.ones(2))["y"][0], [2, 2])
     assert guarded.last_report().rung == "bfloat16"
 
@@ -107,7 +109,7 @@ def test_the_users_predicate_replaces_the_classifier():
             raise MemoryError
         return x + 1
 
-    assert oom_guard(picky, is_oom=lambda error: isinstance(error, MemoryError))(jnp.ones(())) == 2
+    assert unchecked(picky, is_oom=lambda error: isinstance(error, MemoryError))(jnp.ones(())) == 2
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.grad, lambda f: lambda x: jax.vmap(f)(x[None])[0]])
@@ -126,12 +128,6 @@ def test_an_input_that_holds_a_failure_is_named():
     with pytest.raises(OutOfMemoryError, match="argument 'x' is the result of an earlier") as caught:
         oom_guard(double)(x=poisoned(jnp.ones(2)))
     assert rungs_tried(caught.value) == ["plain"]
-
-
-def test_a_donated_input_is_named():
-    step = jax.jit(lambda x: x + 1, donate_argnums=0)
-    with pytest.raises(OutOfMemoryError, match="argument 0 was donated"):
-        oom_guard(lambda x: poisoned(step(x)))(jnp.ones(2))
 
 
 def test_a_result_that_holds_a_donated_array_is_returned_as_by_the_plain_call():
@@ -156,12 +152,11 @@ def test_arguments_that_a_failed_attempt_changed_are_put_back():
     assert (list(batch), batch["x"].tolist(), extra, attempts) == (["x"], [4, 4], [], [0, 1])
 
 
-def test_changes_to_a_cast_copy_of_an_argument_are_not_lost_silently():
-    batch = {"x": jnp.full(2, 8.0), "offset": 1}
-    with pytest.warns(OutOfMemoryWarning) as seen:
-        result = oom_guard(only_if(in_bfloat16, halve_in_place))(batch, [jnp.ones(2)], [])
-    assert (result.tolist(), batch["x"].tolist()) == ([6, 6], [8, 8])
-    assert sum("changes to it are lost" in str(warning.message) for warning in seen) == 1
+def test_changes_to_a_moved_copy_of_an_argument_reach_the_caller():
+    batch, extra = {"x": jnp.full(2, 8.0), "offset": 1}, [jnp.ones(2)]
+    result = unchunked(only_if(on_host, halve_in_place), host=host())(batch, extra, [])
+    assert (result.tolist(), list(batch), batch["x"].tolist(), extra) == ([6, 6], ["x"], [4, 4], [])
+    assert batch["x"].devices() == {jax.devices()[0]}
 
 
 def test_static_and_class_methods_are_guarded():
@@ -205,7 +200,7 @@ def test_static_arguments_and_dict_order_survive_every_rung():
         return {"z": jitted(jnp.concatenate(list(parts.values())), *static.values()), "a": "text"}
 
     for fits in (in_bfloat16, on_host):
-        guarded = oom_guard(only_if(fits, fn), host=host())
+        guarded = unchunked(only_if(fits, fn), host=host())
         result = guarded({"b": jnp.ones(1), "a": jnp.zeros(1)}, mode="on", shape=(1, 2), a_then=jnp.negative)
         assert list(result) == ["z", "a"]
         assert result["z"].tolist() == [[-1, 0]]
@@ -267,6 +262,10 @@ def test_the_guard_keeps_no_array_alive(fits):
     [
         ({"bf16": False}, "bf16"),
         ({"cpu": "no"}, "True or False"),
+        ({"chunks": 8}, "True or False"),
+        ({"tolerance": -0.1}, "None or a number from 0"),
+        ({"tolerance": float("nan")}, "None or a number from 0"),
+        ({"tolerance": True}, "None or a number from 0"),
         ({"host": "cpu"}, "must be a device"),
         ({"is_oom": True}, "function of the error"),
         ({"split": True}, "must hold axes"),
@@ -297,7 +296,7 @@ def test_it_loads_and_falls_back_with_nothing_but_jax():
 import sys, jax, jax.numpy as jnp
 before = {name.partition(".")[0] for name in sys.modules}
 from autoassign_jax import oom_guard
-assert oom_guard(lambda x: x + jnp.zeros(2**48 if x.dtype == "float32" else 1).size)(jnp.ones(())) == 2
+assert oom_guard(lambda x: 2 * x + jnp.zeros(2**48)[0])(jnp.ones(())) == 2
 added = {name.partition(".")[0] for name in sys.modules} - before - sys.stdlib_module_names
 assert added == {"autoassign_jax"}, added
 """
