@@ -1,8 +1,8 @@
 """The guard's chunks beside the plain call and chunking by hand: `python -m benchmarks.guard_chunks`.
 
 The shortage is imitated, so that the plain call can be measured too, and the guard remembers its program.
-Memory is how far a call raises the process's resident size, on Linux: the compiler's analysis leaves out the
-scratch memory of a fused attention. The three take turns, and the median time counts.
+Memory is the larger of the compiler's figure for temporaries, which omits the scratch memory of kernels, and
+of the rise in the process's resident size (on Linux). The three take turns, and the median time counts.
 Exits with 1 if the guard needs over an eighth of the plain call's memory, or 1.3 times the time by hand.
 """
 
@@ -17,11 +17,13 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
 from autoassign_jax import OutOfMemoryWarning, oom_guard
+from autoassign_jax.guard import chunks
 from benchmarks.guard_workloads import WORKLOADS, Workload
 
 MEMORY_GOAL, TIME_GOAL = 1 / 8, 1.3
@@ -50,12 +52,17 @@ def compare(name: str, workload: Workload) -> bool:
             jnp.zeros(2**48).block_until_ready()  # 1 PiB
         return plain(*args)
 
+    with mock.patch.object(chunks, "bytes_needed", wraps=chunks.bytes_needed) as analysed:
+        guarded(*args)
+    programs = [fn.lower(*args).compile() for fn in (plain, by_hand)] + [analysed.call_args_list[0].args[0]]
+
     def run(fn: Any) -> None:
         jax.block_until_ready(fn(*args))
 
     sides = [functools.partial(run, fn) for fn in (plain, by_hand, guarded)]
     rounds = [[timeit.timeit(side, number=1) for side in sides] for _ in range(1 + ROUNDS)]
-    memory = list(map(peak_mebibytes, sides))
+    temporaries = [program.memory_analysis().temp_size_in_bytes / 2**20 for program in programs]
+    memory = list(map(max, temporaries, map(peak_mebibytes, sides)))
     seconds = [statistics.median(times[1:]) for times in zip(*rounds, strict=True)]
     share, ratio = memory[2] / memory[0], seconds[2] / seconds[1]
     cells = [

@@ -15,7 +15,7 @@ from jax.extend import core
 from autoassign_jax.guard.classify import summarize
 from autoassign_jax.guard.graph import Graph, constants
 from autoassign_jax.guard.ladder import Hopeless, Unsuitable
-from autoassign_jax.guard.modules import Modules, Snapshot, identical, is_node, write_into
+from autoassign_jax.guard.modules import Modules, Snapshot, identical, is_node, reachable, write_into
 from autoassign_jax.guard.options import BOUND, Argument
 from autoassign_jax.guard.trees import abstract, flatten, is_among, is_array, is_deleted, wait
 
@@ -269,15 +269,21 @@ class Call:
             found["outcome"] = self._outcome(result, changed, state, self.modules.nodes)
             return [outcome.leaves[index] for index in found["outputs"]]
 
+        # `nnx.jit` empties a module before it finds that it may not write to one from outside the trace.
+        further = Snapshot([], [], lambda: reachable(self.values[: self.argument_leaves.stop]))
         token = is_tracing.set(True)
         try:
             traced = jax.jit(arrays_to_arrays, keep_unused=True).trace(list(types.values()))
             return Trace(traced, list(types), **found)
         except Exception as error:  # the function is the user's, and may refuse a tracer in any way
-            self._why_untraceable = summarize(error, width=160)
+            is_closed_over = type(error).__name__ == "TraceContextError"
+            self._why_untraceable = (
+                "pass its NNX objects as arguments" if is_closed_over else summarize(error, 160)
+            )
             return None
         finally:
             is_tracing.reset(token)
+            further.roll_back()
             self.snapshot.roll_back()
 
     def expected(self, outcome: Outcome, outputs: Sequence[Any] | None = None) -> list[Any]:

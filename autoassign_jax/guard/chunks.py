@@ -8,9 +8,9 @@ from autoassign_jax.guard.call import Call, Trace
 from autoassign_jax.guard.cuts import cuts_of
 from autoassign_jax.guard.graph import Graph, Operation, Program, fingerprint
 from autoassign_jax.guard.ladder import Unsuitable
-from autoassign_jax.guard.loops import Step, in_chunks
 from autoassign_jax.guard.memory import Memory
 from autoassign_jax.guard.placement import compiled_shardings, resharded
+from autoassign_jax.guard.planning import Step, in_chunks
 from autoassign_jax.guard.room import bytes_needed, device_of, has_room, require_room_for_result
 
 CHUNKS = "chunks"

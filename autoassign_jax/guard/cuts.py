@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from autoassign_jax.guard.graph import Operation
+from autoassign_jax.guard.graph import Operation, Value
 
 POINTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz
@@ -30,7 +30,8 @@ JOINS = {
 }
 SUM = "reduce_sum"
 _ALONG_ONE_AXIS = frozenset(
-    {"concatenate", "split", "sort", "top_k", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
+    {"concatenate", "split", "sort", "top_k", "approx_top_k"}
+    | {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
 )
 _ON_MATRICES = frozenset({"cholesky", "triangular_solve", "lu", "qr", "eigh", "svd"})
 _ON_KEYS = frozenset({"random_bits", "random_fold_in", "random_split", "random_unwrap", "random_wrap"})
@@ -44,6 +45,15 @@ class Cut(NamedTuple):
     axis: int | None  # along which the pieces of the results lie side by side, or else None
     join: str | None = None  # and then the key in `JOINS` of how they are reduced
     is_positional: bool = False  # a piece must know where it starts
+
+    def of(self, operation: Operation) -> list[tuple[Value, int | None]]:
+        """Each operand with its axis."""
+        return list(zip(operation.inputs, self.inputs, strict=True))
+
+    def extents(self, operation: Operation) -> list[int]:
+        """The lengths of the axes that are cut."""
+        pairs = [*self.of(operation), (operation.outputs[0], self.axis)]
+        return [value.shape[axis] for value, axis in pairs if axis is not None]
 
 
 class Piece(NamedTuple):
@@ -113,7 +123,8 @@ def _kept_axes(operation: Operation, shapes: list[Any], shape: tuple[int, ...]) 
     if name in POINTWISE:
         return axes
     if name in _ALONG_ONE_AXIS:
-        return _others(shape, [params.get("axis", params.get("dimension", -1)) % len(shape)])
+        [axis] = (params[key] for key in params.keys() & {"axis", "dimension", "reduction_dimension"})
+        return _others(shape, [axis % len(shape)])
     if name == "rev":
         return _others(shape, params["dimensions"])
     if name in ("slice", "dynamic_slice", "tile"):
@@ -227,7 +238,7 @@ def _counts_entries(operation: Operation) -> bool:
         return is_small and _is_threefry(operation.inputs[0]) and jax.threefry_partitionable.value
 
 
-def _is_threefry(value: Any) -> bool:
+def _is_threefry(value: Value) -> bool:
     return str(getattr(value.aval, "dtype", "")) == "key<fry>"
 
 

@@ -9,30 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from autoassign_jax.guard.modules import Snapshot, is_node, leaves_of, neighbour_finder
+from autoassign_jax.guard.modules import Snapshot, leaves_of, reachable
 from autoassign_jax.guard.placement import committed_sharding, put
 from autoassign_jax.guard.room import bytes_needed, device_of, has_room
 from autoassign_jax.guard.trees import wait
 
 Attempt = Callable[[Any, Any, Snapshot], Any]  # the plain call on args and kwargs
-_DEPTH = 4  # of the functions that call a donating one
 
 
-def _donates(candidates: list[Any], depth: int = _DEPTH) -> bool:
-    """Whether a function among `candidates`, or one that they can be seen to call, donates an argument."""
-    below: list[Any] = []
-    for fn in {id(each): each for each in candidates if callable(each) and not is_node(each)}.values():
-        attributes, settings = getattr(fn, "__dict__", {}), _jit_settings(fn)
-        if "donate_rest" in attributes:  # from `eqx.filter_jit`
-            if fn.donate_first or fn.donate_rest:
-                return True
-        elif settings is not None:  # inside a `jit`, donation has no effect
-            if settings.donate_argnums or settings.donate_argnames:
-                return True
-        elif depth and not (inspect.isclass(fn) or str(getattr(fn, "__module__", "")).startswith("jax.")):
-            owner = fn.__self__ if inspect.ismethod(fn) else fn
-            below += [*neighbour_finder(fn)(), *getattr(owner, "__dict__", {}).values()]
-    return bool(below) and _donates(below, depth - 1)
+def _donates(fn: Any) -> bool:
+    """Whether `fn` is jitted, by JAX, NNX or Equinox, so that it donates an argument."""
+    attributes, settings = getattr(fn, "__dict__", {}), _jit_settings(fn)
+    if settings is None:
+        return bool(attributes.get("donate_first") or attributes.get("donate_rest"))
+    return bool(settings.donate_argnums or settings.donate_argnames)
 
 
 def _jit_settings(fn: Any) -> Any:
@@ -55,7 +45,8 @@ class Donations:
         """`plain`, made to leave its arguments alive if it fails."""
         if self.is_possible is None:
             named = [value for each in attributes for value in each.values()]
-            self.is_possible = _donates([self._fn] if self._settings else [self._fn, *given, *named])
+            nearby = [self._fn] if self._settings else reachable([self._fn, *given, *named])
+            self.is_possible = any(map(_donates, filter(callable, nearby)))
         if not self.is_possible:
             return plain
         attempts = itertools.count()

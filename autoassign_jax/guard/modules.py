@@ -11,6 +11,7 @@ import jax
 
 from autoassign_jax.guard.trees import flatten, is_array, same, wait
 
+_CALL_DEPTH = 4  # how far functions that call functions are followed
 _CONTAINERS = frozenset({dict, list})
 _BOOKKEEPING = {"_pytree__state", "_pytree__nodes"}  # Flax's own, on every module: slow to search, and empty
 
@@ -72,6 +73,18 @@ def neighbour_finder(fn: Callable[..., Any]) -> Callable[[], list[Any]]:
         return nearby
 
     return find
+
+
+def reachable(values: list[Any], depth: int = _CALL_DEPTH) -> list[Any]:
+    """`values`, what the functions among them can be seen to reach, and so on. It enters no `jit`."""
+    below: list[Any] = []
+    for fn in {id(each): each for each in values if depth and callable(each)}.values():
+        is_library = inspect.isclass(fn) or str(getattr(fn, "__module__", "")).startswith("jax.")
+        if not (is_library or is_node(fn) or hasattr(type(fn), "lower")):
+            below += neighbour_finder(fn)()
+            for attributes in attributes_of(fn.__self__ if inspect.ismethod(fn) else fn):
+                below += attributes.values()
+    return values + reachable(below, depth - 1) if below else values
 
 
 @functools.lru_cache(maxsize=1024)

@@ -82,8 +82,12 @@ def committed_sharding(value: Any) -> Sharding | None:
 
 def compiled_shardings(call: Call, outcome: Outcome) -> list[Sharding | None]:
     """Those that the plain call gives the leaves; None where it is not sharded, or they are unknown."""
-    trace = call.trace if is_sharded(call) else None
-    compiled = trace and trace.compiled
+    trace = call.trace
+    named = (
+        [x for each in trace.traced.jaxpr.eqns for x in each.params.get("out_shardings", ())] if trace else []
+    )
+    is_placed = is_sharded(call) or any(isinstance(each, Sharding) for each in named)
+    compiled = trace.compiled if trace and is_placed else None
     return call.expected(outcome, compiled.output_shardings) if compiled else [None] * len(outcome.leaves)
 
 

@@ -89,6 +89,14 @@ CALLS = {
     "a contrastive loss": (jax.value_and_grad(contrastive_loss), [POINTS, POINTS[::-1]]),
     "a prime number of rows": (jax.value_and_grad(picked_log_probability), [normal(4, 2000), normal(509, 4)]),
     "sampling": (lambda x: jax.random.categorical(jax.random.key(1), x, shape=(700,)), [normal(600)]),
+    "the five nearest in many dimensions": (
+        lambda x: jnp.argsort(jnp.linalg.norm(x[:, None] - x[None], axis=-1))[:, :5],
+        [normal(512, 32)],
+    ),
+    "keys as a result": (
+        lambda keys, x: jax.vmap(jax.random.fold_in)(keys, (x @ x.T).argmax(1)),
+        [jax.random.split(jax.random.key(0), 512), POINTS],
+    ),
     "a matrix inside a loop": (
         lambda a: jax.lax.fori_loop(0, 3, lambda _, u: -jax.nn.logsumexp(a @ a.T + u, 1), a[:, 0]),
         [POINTS],
@@ -267,6 +275,14 @@ def test_it_steps_aside_for_what_a_trace_would_lose():
         in_chunks(lambda x: density(x, x) if x[0, 0] > 0 else x)(POINTS)
 
 
+def test_a_module_that_a_helper_closes_over_survives_the_failed_trace():
+    model, forward = nnx.MultiHeadAttention(1, 4, decode=False, rngs=nnx.Rngs(0)), nnx.jit(lambda m, x: m(x))
+    want = forward(model, POINTS)
+    with pytest.raises(OutOfMemoryError, match="pass its NNX objects as arguments"):
+        in_chunks(lambda x: forward(model, x))(POINTS)
+    assert_close(in_chunks(forward)(model, POINTS), want)
+
+
 def test_changes_to_an_argument_reach_the_caller():
     def step(state):
         state["nested"]["value"] += density(state.pop("points"), OTHERS)
@@ -290,10 +306,16 @@ def test_callbacks_run_once_and_in_order():
     assert seen == [pytest.approx(density(POINTS, POINTS).sum()), "last"]
 
 
-def test_a_sharded_call_gets_the_plain_calls_sharding():
-    mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
-    x = jax.device_put(POINTS, NamedSharding(mesh, P("data")))
-    got, want = in_chunks(jax.jit(density))(x, OTHERS), jax.jit(density)(x, OTHERS)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("is_named", [False, True], ids=["by its input", "by out_shardings"])
+def test_a_sharded_call_gets_the_plain_calls_sharding(axis_type, is_named):
+    rows = NamedSharding(jax.make_mesh((2,), ("data",), axis_types=(axis_type,)), P("data"))
+    fn, x = (
+        (jax.jit(density, out_shardings=rows), POINTS)
+        if is_named
+        else (jax.jit(density), jax.device_put(POINTS, rows))
+    )
+    got, want = in_chunks(fn)(x, OTHERS), fn(x, OTHERS)
     assert_close(got, want)
     assert got.sharding.is_equivalent_to(want.sharding, 1)
 
