@@ -84,6 +84,12 @@ class Trace:
         given = set(map(id, jaxpr.invars))
         return sum(x.aval.size * x.aval.dtype.itemsize for x in jaxpr.outvars if id(x) not in given)
 
+    @property
+    def writes_refs(self) -> bool:
+        return any(
+            type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in self.traced.jaxpr.effects
+        )
+
     def donated(self) -> set[int]:
         """The places whose arrays a call uses up."""
         jaxpr = self.traced.jaxpr.jaxpr

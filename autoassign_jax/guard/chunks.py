@@ -1,5 +1,6 @@
 """The chunks rung: the traced call as one program, in which no large intermediate is ever whole."""
 
+import functools
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,9 +41,8 @@ def run_in_chunks(call: Call, memory: Memory, is_oom: Callable[[Exception], bool
                 raise
         else:
             remembered[:] = [program]
-            shardings = memory.made(
-                call, "shardings", program, lambda: compiled_shardings(call, trace.outcome)
-            )
+            find = functools.partial(compiled_shardings, call, trace.outcome)
+            shardings = memory.made(call, "shardings", program, find)
             return call.finish(trace.outcome, resharded(trace.leaves_with(outputs), shardings))
         gc.collect()
 

@@ -19,6 +19,7 @@ Attempt = Callable[[Any, Any, Snapshot], Any]  # the plain call on args and kwar
 
 def _donates(fn: Any) -> bool:
     """Whether `fn` is jitted, by JAX, NNX or Equinox, so that it donates an argument."""
+    fn = fn.__func__ if inspect.ismethod(fn) else fn
     attributes, settings = getattr(fn, "__dict__", {}), _jit_settings(fn)
     if settings is None:
         return bool(attributes.get("donate_first") or attributes.get("donate_rest"))
@@ -27,8 +28,10 @@ def _donates(fn: Any) -> bool:
 
 def _jit_settings(fn: Any) -> Any:
     """Those of a function from `jax.jit` or `nnx.jit`, or None. There is no public way to ask."""
-    jitted = getattr(fn, "__dict__", {}).get("jitted_fn", fn)
-    return None if inspect.isfunction(jitted) else getattr(jitted, "__dict__", {}).get("_jit_info")
+    attributes = getattr(fn, "__dict__", {}) if hasattr(type(fn), "lower") else {}
+    return (
+        _jit_settings(attributes["jitted_fn"]) if "jitted_fn" in attributes else attributes.get("_jit_info")
+    )
 
 
 class Donations:
@@ -98,11 +101,8 @@ class Donations:
 
 
 def _copy(array: jax.Array, on_host: bool) -> jax.Array:
-    if (
-        on_host
-        and device_of([array]).platform != "cpu"
-        and "cpu" in (jax.config.values["jax_platforms"] or "cpu")
-    ):
+    has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    if on_host and has_cpu and device_of([array]).platform != "cpu":
         return wait(jax.device_put(array, jax.local_devices(backend="cpu")[0]))
     return wait(array.copy())
 

@@ -4,7 +4,7 @@ The traces for the whole batch and for a piece are read side by side. The axes o
 rows, and each operation must be one that can be cut along just those.
 """
 
-import math
+import cmath
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from autoassign_jax.guard.call import Trace
-from autoassign_jax.guard.cuts import SUM, cuts_of
+from autoassign_jax.guard.cuts import SUM, Cut, cuts_of
 from autoassign_jax.guard.graph import Graph, Operation, Value, bodies_in
 from autoassign_jax.guard.joining import Rule
 from autoassign_jax.guard.ladder import Unsuitable
@@ -56,9 +56,8 @@ def proves_independent(whole: Trace, piece: Trace, share: float, rules: Sequence
     if (whole.outputs, len(whole.outcome.leaves)) != (piece.outputs, len(piece.outcome.leaves)):
         raise Unsuitable(_DEPENDS_ON_LENGTH)
     terms = _terms(whole.graph, piece.graph, Term(), share)
-    for leaf, term, *values in zip(
-        whole.outputs, terms, whole.graph.outputs, piece.graph.outputs, strict=True
-    ):
+    row_axes = map(_row_axes, whole.graph.outputs, piece.graph.outputs)
+    for leaf, term, axes in zip(whole.outputs, terms, row_axes, strict=True):
         rule = rules[leaf] if leaf < len(rules) else None
         if term.is_position:
             raise _rows_interact("a row's result depends on its position in the batch")
@@ -66,15 +65,13 @@ def proves_independent(whole: Trace, piece: Trace, share: float, rules: Sequence
             continue
         if isinstance(rule, str) and _as_sum(term) != _JOINED[rule]:
             raise Unsuitable(f"an output is not the {rule} of its pieces; see out_axes")
-        if rule is None and (term != Term() or _row_axes(*values)):
+        if rule is None and (term != Term() or axes):
             raise Unsuitable("an output without a batch axis differs from piece to piece")
-        if isinstance(rule, int) and (term != Term() or _row_axes(*values) != [rule]):
+        if isinstance(rule, int) and (term != Term() or axes != [rule]):
             raise _rows_interact("a row's result depends on the other rows, or on their number")
-    others = (index for index in range(len(rules)) if index not in whole.outputs)
-    is_all_traced = all(
-        rules[i] is None and same(whole.outcome.leaves[i], piece.outcome.leaves[i]) for i in others
-    )
-    return is_all_traced and not any(term.is_unknown for term in terms)
+    pairs = enumerate(zip(rules, whole.outcome.leaves, piece.outcome.leaves, strict=False))
+    others = [rule is None and same(*leaves) for leaf, (rule, *leaves) in pairs if leaf not in whole.outputs]
+    return all(others) and not any(term.is_unknown for term in terms)
 
 
 def _terms(whole: Graph, piece: Graph, given: Term, share: float) -> list[Term]:
@@ -102,13 +99,11 @@ def _constant(value: Value, twin: Value, share: float) -> Term:
     """A constant may hold the number of rows, as the divisor of a mean does."""
     if value.shape != twin.shape:
         return _UNKNOWN
-    is_number = not value.shape and any(
-        jnp.issubdtype(value.aval.dtype, x) for x in (jnp.integer, jnp.floating)
-    )
+    is_number = not value.shape and jnp.issubdtype(value.aval.dtype, jnp.number)
     if value.constant is twin.constant or same(*(_as_array(each.constant) for each in (value, twin))):
         return Term(is_zero=is_number and bool(value.constant == 0))
     for power in (1, -1) if is_number else ():
-        if math.isclose(float(twin.constant), float(value.constant) * share**power, rel_tol=1e-6):
+        if cmath.isclose(twin.constant, complex(value.constant) * share**power, rel_tol=1e-6):
             return Term(power)
     raise Unsuitable(_DEPENDS_ON_LENGTH)
 
@@ -123,44 +118,31 @@ def _through(operation: Operation, twin: Operation, terms: list[Term], share: fl
     for key, value in operation.params.items():
         if key not in _SHAPE_PARAMS and not bodies_in({key: value}) and value != twin.params[key]:
             raise Unsuitable(_DEPENDS_ON_LENGTH)
-    ins = tuple(map(_row_axes, operation.inputs, twin.inputs))
-    outs = _row_axes(operation.outputs[0], twin.outputs[0]) if operation.outputs else []
-    has_rows = any(ins) or bool(outs)
-    if name in ("scan", "while", "cond", "shard_map"):
+    if name in ("scan", "while", "cond"):
         return _through_bodies(operation, twin, terms, share)
+    if name == "shard_map":  # pieces put the rows on other devices
+        return _UNKNOWN
 
-    cuts, cut = cuts_of(operation), None
-    if has_rows:
-        matching = (
-            each
-            for each in cuts or ()
-            if [[a] * (a is not None) for a in (*each.inputs, each.axis)] == [*ins, outs]
-        )
-        cut = next(matching, None)
+    cut = None
+    axes = list(map(_row_axes, operation.inputs + operation.outputs[:1], twin.inputs + twin.outputs[:1]))
+    if any(axes):
+        cuts = cuts_of(operation)
+        cut = next((each for each in cuts or () if _axes_of(each) == axes), None)
         # `logits[arange(n), labels]` looks a row up by its position, and a reshape may interleave the rows.
-        is_lookup = name.startswith(("gather", "scatter")) and terms[1].is_position
+        is_lookup = name in ("gather", "scatter-add") and axes[0] and terms[1].is_position
         if cuts is None or is_lookup or (cut is None and name == "reshape"):
             return _UNKNOWN
-        if (
-            cut is None
-            or cut.join not in (None, SUM)
-            or (cut.is_positional and name.startswith(("gather", "scatter")))
-        ):
+        if cut is None or cut.join not in (None, SUM) or (cut.is_positional and any(axes[:-1])):
             raise _rows_interact(f"{name} works across them")
         if any(term.is_sum for term in terms):
             raise _rows_interact("a row's result depends on a sum over the rows")
     if any(term.is_position for term in terms) or (cut and cut.is_positional):
         return Term(is_position=True)
-    if any(term.is_unknown for term in terms):
+    is_sum = cut is not None and cut.join == SUM
+    if any(term.is_unknown for term in terms) or (is_sum and name == "scatter-add" and not terms[0].is_zero):
         return _UNKNOWN
     term = _combined(operation, terms)
-    if cut and cut.axis is None:
-        return (
-            _UNKNOWN
-            if name == "scatter-add" and not terms[0].is_zero
-            else term._replace(is_sum=not term.is_zero)
-        )
-    return term
+    return term._replace(is_sum=True) if is_sum and not term.is_zero else term
 
 
 def _through_bodies(operation: Operation, twin: Operation, terms: list[Term], share: float) -> Term:
@@ -180,14 +162,14 @@ def _through_bodies(operation: Operation, twin: Operation, terms: list[Term], sh
 def _combined(operation: Operation, terms: list[Term]) -> Term:
     """Factors and sums pass only through what is linear in them."""
     name = operation.name
-    if name in _PRODUCTS:
+    rounds = name in ("div", "convert_element_type") and operation.outputs[0].aval.dtype.kind in "biu"
+    if name in _PRODUCTS and not rounds:
         left, right = terms
         if left.is_zero or (right.is_zero and name != "div"):
             return Term(is_zero=True)
         if not (right.is_sum and (left.is_sum or name == "div")):
             return Term(left.power + right.power * (-1 if name == "div" else 1), left.is_sum or right.is_sum)
-    is_rounding = name == "convert_element_type" and operation.outputs[0].aval.dtype.kind in "biu"
-    linear = range(len(terms))[_LINEAR[name]] if name in _LINEAR and not is_rounding else range(0)
+    linear = range(len(terms))[_LINEAR[name]] if name in _LINEAR and not rounds else range(0)
     summands = {terms[index] for index in linear if not terms[index].is_zero}
     if any(term.is_sum for term in summands):
         summands = set(map(_as_sum, summands))
@@ -205,9 +187,11 @@ def _as_sum(term: Term) -> Term:
 
 
 def _row_axes(value: Value, twin: Value) -> list[int]:
-    return [
-        axis for axis, sizes in enumerate(zip(value.shape, twin.shape, strict=False)) if len(set(sizes)) > 1
-    ]
+    return [axis for axis, size in enumerate(value.shape) if twin.shape[axis : axis + 1] != (size,)]
+
+
+def _axes_of(cut: Cut) -> list[list[int]]:
+    return [[] if axis is None else [axis] for axis in (*cut.inputs, cut.axis)]
 
 
 def _rows_interact(cause: str) -> Unsuitable:

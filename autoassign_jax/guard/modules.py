@@ -81,7 +81,7 @@ def reachable(values: list[Any], depth: int = _CALL_DEPTH) -> list[Any]:
     for fn in {id(each): each for each in values if depth and callable(each)}.values():
         is_library = inspect.isclass(fn) or str(getattr(fn, "__module__", "")).startswith("jax.")
         if not (is_library or is_node(fn) or hasattr(type(fn), "lower")):
-            below += neighbour_finder(fn)()
+            below += [*neighbour_finder(fn)(), getattr(fn, "__wrapped__", None)]
             for attributes in attributes_of(fn.__self__ if inspect.ismethod(fn) else fn):
                 below += attributes.values()
     return values + reachable(below, depth - 1) if below else values

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autoassign_jax.guard.call import Call
+from autoassign_jax.guard.call import Call, Outcome, Trace
 from autoassign_jax.guard.evidence import require_close
 from autoassign_jax.guard.ladder import Unsuitable
 from autoassign_jax.guard.memory import Memory
@@ -43,14 +43,9 @@ def in_lower_precision(
     if options.tolerance is not None:
         call.required_trace("its result could not be checked, since ")
     # A function may run out of memory even while it is traced, and get through with narrower inputs.
-    trace = (
-        call.full_trace
-        or call.trace
-        or call.trace_with(
-            {place: abstract(call.values[place]).update(dtype=jnp.dtype(dtype)) for place in candidates}
-        )
-    )
-    if trace is not None and (trace.changes_self or "Write" in str(trace.traced.jaxpr.effects)):
+    narrow = {place: abstract(call.values[place]).update(dtype=jnp.dtype(dtype)) for place in candidates}
+    trace = call.full_trace or call.trace or call.trace_with(narrow)
+    if trace is not None and (trace.changes_self or trace.writes_refs):
         raise Unsuitable("it updates `self` or a `Ref`, and state must keep its precision")
     places = without_state(call, candidates, trace)
     if not places:
@@ -58,24 +53,7 @@ def in_lower_precision(
     if trace is not None and options.restore_dtype:
         require_room_for_result(trace.result_bytes, call.values)
 
-    originals = {id(call.values[place]): call.values[place] for place in places}
-    cast = {key: value.astype(dtype) for key, value in originals.items()}
-    values = list(call.values)
-    for place in places:
-        values[place] = cast[id(values[place])]
-    outcome = call.run(wait(values), on_copies=True)
-
-    # What only passes through comes back unrounded.
-    originals = {id(cast[key]): value for key, value in originals.items()}
-    outcome.leaves = [originals.get(id(leaf), leaf) for leaf in outcome.leaves]
-    if trace is not None and len(trace.outcome.leaves) == len(outcome.leaves):
-        for leaf, place in trace.passed_on().items():
-            old, new = call.values[place], outcome.leaves[leaf]
-            is_moved = isinstance(new, jax.Array) and (
-                isinstance(old, np.ndarray) or new.committed > old.committed
-            )
-            outcome.leaves[leaf] = jax.device_put(old, committed_sharding(new)) if is_moved else old
-    del values, cast
+    outcome = _run_cast(call, places, dtype, trace)
     require_no_update(call, places, outcome, trace)
     if options.tolerance is not None:
         require_close(call, outcome.leaves, dtype, options.tolerance, memory)
@@ -96,3 +74,23 @@ def in_lower_precision(
         if options.restore_dtype or index >= outcome.count:
             leaves[index] = widen(leaves[index], like)
     return call.finish(outcome, leaves)
+
+
+def _run_cast(call: Call, places: list[int], dtype: str, trace: Trace | None) -> Outcome:
+    """Run with the values at `places` in `dtype`. What only passes through comes back unrounded."""
+    originals = {id(call.values[place]): call.values[place] for place in places}
+    cast = {key: value.astype(dtype) for key, value in originals.items()}
+    values = list(call.values)
+    for place in places:
+        values[place] = cast[id(values[place])]
+    outcome = call.run(wait(values), on_copies=True)
+
+    unrounded = {id(cast[key]): value for key, value in originals.items()}
+    outcome.leaves = [unrounded.get(id(leaf), leaf) for leaf in outcome.leaves]
+    if trace is not None and len(trace.outcome.leaves) == len(outcome.leaves):
+        for leaf, place in trace.passed_on().items():
+            old, new = call.values[place], outcome.leaves[leaf]
+            if isinstance(new, jax.Array) and (isinstance(old, np.ndarray) or new.committed > old.committed):
+                old = jax.device_put(old, committed_sharding(new))
+            outcome.leaves[leaf] = old
+    return outcome

@@ -46,6 +46,8 @@ class Splitter:
     def _in_pieces(self, piece_size: int) -> Any:
         call, batch = self._call, self._batch
         if call.trace is not None:
+            if call.trace.writes_refs:
+                raise Unsuitable("it writes to a `Ref`, which pieces would do differently")
             require_room_for_result(call.trace.result_bytes, call.values)
         joiner = Joiner(batch.length)
         for start, size in batch.spans(piece_size):

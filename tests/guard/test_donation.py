@@ -1,5 +1,7 @@
 """State that a step donates outlives a failed attempt. test_real_memory.py has a real one."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,6 +99,18 @@ def test_donated_nnx_state_is_rescued():
     oom_guard(wrapper)(got, X)
     oom_guard(decay)(want, X)
     assert_close(nnx.state(got), nnx.state(want))
+
+
+def test_a_jitted_method_and_a_wrapper_of_a_jitted_function_are_protected_too():
+    class Stepper:
+        run = jax.jit(lambda self, x: poisoned(x), static_argnums=0, donate_argnums=1)
+
+    inner = nnx.jit(lambda x: poisoned(x), donate_argnums=0)
+    for fn in (Stepper().run, functools.wraps(inner)(lambda x: inner(x))):
+        x = X + 1
+        with pytest.raises(OutOfMemoryError):
+            oom_guard(fn)(x)
+        assert_close(x, X + 1)
 
 
 def test_donation_that_the_guard_cannot_see_is_named():

@@ -118,6 +118,8 @@ def duplicates(x, _):
 
 TRACED = {
     "leave-one-out neighbours": nearest_other,
+    "a diagonal that is set": lambda a, b: (a @ b.T).at[jnp.arange(len(a)), jnp.arange(len(a))].set(0).max(1),
+    "a table of positions": lambda a, b: a + b[jnp.arange(len(a))],
     "duplicates that are far apart": duplicates,
     "a faint share of the mean": lambda x, _: x + 1e-9 * x.mean(0),
     "the number of rows": lambda x, _: x / len(x),

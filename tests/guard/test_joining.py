@@ -126,9 +126,21 @@ def test_a_step_that_is_not_linear_in_the_gradient_is_refused_however_small_its_
         (lambda x: np.sqrt(np.mean((x + 9) ** 2)), "mean", "not the mean of its pieces"),
         (lambda x: (x * (x > 0)).sum() / max(1, (x > 0).sum()), "mean", "equal weights"),
         (lambda x: np.sum(x > 0), "mean", "differs from piece to piece"),
+        (lambda x: ((9 * x[:, 0]).astype(int).sum() // len(x)) * 1.0, "mean", "takes a sum over them"),
         (jnp.sin, "mean", "join to shape"),
     ],
-    ids=["sum", "mean", "max", "NumPy's max", "NumPy's sum", "root", "masked mean", "integers", "rows"],
+    ids=[
+        "sum",
+        "mean",
+        "max",
+        "NumPy's max",
+        "NumPy's sum",
+        "root",
+        "masked mean",
+        "integers",
+        "a rounded mean",
+        "rows",
+    ],
 )
 def test_what_is_not_that_mean_or_sum_is_refused(fn, how, reason):
     with pytest.raises(OutOfMemoryError, match=reason):
