@@ -62,7 +62,8 @@ def test_a_training_notebook_runs_and_draws_its_pictures(name, pictures, tmp_pat
 def test_the_memory_notebook_reaches_each_rung_that_it_describes(tmp_path):
     text = "".join(output.get("text", "") for output in outputs(execute("3_out_of_memory.ipynb", tmp_path)))
     assert "Out of memory: True" in text
-    assert re.findall(r"Rung: (\w+)", text) == ["split", "bfloat16", "retry", "bfloat16"]
+    assert re.findall(r"Rung: (\w+)", text) == ["chunks", "chunks", "bfloat16", "retry"]
+    assert re.search(r"  bfloat16: .*beyond the tolerance", text)
     assert re.search(r"  cpu: .*Out of memory", text)
 
 

@@ -63,18 +63,22 @@ def network_numbers() -> str:
 
 
 def guard_recovers() -> str:
-    def too_large_in_float32(x: jax.Array) -> jax.Array:
-        return 2 * x + jnp.zeros(TOO_MANY_FLOATS if x.dtype == jnp.float32 else 1, x.dtype)[0]
+    def on_small_device(x: jax.Array) -> jax.Array:
+        if x.dtype == jnp.float32 and not isinstance(x, jax.core.Tracer):
+            jnp.zeros(TOO_MANY_FLOATS).block_until_ready()
+        return (x[:, None] * x[None]).max(1)
 
-    guarded, x = oom_guard(too_large_in_float32), jnp.arange(4.0)
-    with warnings.catch_warnings(action="ignore", category=OutOfMemoryWarning):
-        result = guarded(x)
-    report = guarded.last_report()
-    rung = report and report.rung
-    is_right = (result.dtype, result.devices(), result.tolist()) == (x.dtype, x.devices(), [0, 2, 4, 6])
-    if rung != "bfloat16" or not is_right:
-        raise CheckError(f"the rung {rung} gave {result!r} on {result.devices()}")
-    return "it knew the device's error, and recovered in bfloat16"
+    x = jnp.linspace(0, 2, 256)
+    for expected, tolerance in (("chunks", 0), ("bfloat16", 0.02)):
+        guarded = oom_guard(on_small_device, chunks=expected == "chunks")
+        with warnings.catch_warnings(action="ignore", category=OutOfMemoryWarning):
+            result = guarded(x)
+        report = guarded.last_report()
+        rung = report and report.rung
+        is_right = np.allclose(result, 2 * x, rtol=tolerance, atol=0)
+        if (rung, result.dtype, result.devices()) != (expected, x.dtype, x.devices()) or not is_right:
+            raise CheckError(f"the rung {rung} gave {result!r} on {result.devices()}")
+    return "it knew the device's error, and recovered in chunks and in bfloat16"
 
 
 def step_speed(dtype: str) -> str:

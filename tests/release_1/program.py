@@ -165,6 +165,7 @@ def hungry(x, scale):
 
 options = {
     "retry": False,
+    "chunks": False,  # the changelog's upgrade step
     "split": None,
     "out_axes": 0,
     "keep_precision": "scale",
