@@ -11,13 +11,11 @@ from autoassign_jax.guard.graph import Graph, Operation, Program, fingerprint
 from autoassign_jax.guard.ladder import Unsuitable
 from autoassign_jax.guard.memory import Memory
 from autoassign_jax.guard.placement import compiled_shardings, resharded
-from autoassign_jax.guard.planning import Step, in_chunks
+from autoassign_jax.guard.planning import Step, first_limit, in_chunks
 from autoassign_jax.guard.room import bytes_needed, device_of, has_room, require_room_for_result
 
 CHUNKS = "chunks"
-_FIRST_SHARE = 16  # at first, an array counts as large from this fraction of the largest one
-_TIGHTENING = 4  # what that limit is divided by while the program does not fit
-_LIVE_AT_ONCE = 8  # the arrays of that size for which there should be room
+_TIGHTENING = 4  # what the limit for large arrays is divided by while the program does not fit
 _UNEXPLAINED_FAILURES = 3  # of programs that fit by the analysis, which omits the scratch memory of kernels
 _GAIN = 0.8  # a program is better than another if its temporary memory is at most this share
 _NEGLIGIBLE = 1 / 32  # of the result: saving less is no gain
@@ -55,10 +53,7 @@ def _programs(
     trace.require_no_side_effect()
     require_room_for_result(trace.result_bytes, call.values)
     graph, device = Graph.of(trace.traced.jaxpr, constants_as_inputs=True), device_of(arguments)
-    largest = graph.largest()
-    limit = largest // _FIRST_SHARE
-    while limit > 2**20 and not has_room(_LIVE_AT_ONCE * limit, device):
-        limit //= 2
+    largest, limit = graph.largest(), first_limit(graph, device)
     is_one_program = len(trace.traced.jaxpr.eqns) < 2
     least, unexplained = None, 0
     while unexplained < _UNEXPLAINED_FAILURES:

@@ -1,8 +1,9 @@
-"""Evidence that a result in lower precision is close to the plain call's, which cannot be had.
+"""Evidence that a result in lower precision is close to the plain call's, which did not fit.
 
 A witness runs the traced call on all of the original inputs, with all arithmetic in full precision. To fit
-in memory it only stores its large intermediates in the narrow dtype, with noise as large as the rounding.
-So it makes none of the same mistakes, and what is sensitive to rounding comes out differently in each run.
+in memory it loops over pieces where it can. The large intermediates that are left it stores in the narrow
+dtype, with noise as large as the rounding. So it makes none of the same mistakes, and what is sensitive to
+rounding comes out differently in each run.
 """
 
 import dataclasses
@@ -16,12 +17,14 @@ import numpy as np
 from jax import lax
 
 from autoassign_jax.guard.call import Call, Trace
-from autoassign_jax.guard.graph import Graph, Operation, Program, Value, fingerprint
+from autoassign_jax.guard.graph import Graph, Program, Runnable, Value, fingerprint
 from autoassign_jax.guard.ladder import Unsuitable
 from autoassign_jax.guard.memory import Memory
+from autoassign_jax.guard.planning import first_limit, in_chunks
+from autoassign_jax.guard.room import device_of
 from autoassign_jax.guard.trees import is_array, to_host
 
-_LARGE_BYTES, _LARGE_SHARE = 2**20, 16  # an intermediate is large above both: the latter divides the largest
+_HARMLESS_BYTES = 2**20  # an intermediate that is no larger is never worth rounding
 # The seed and the size of the noise in each run. The truth lies between runs with opposite noise, and two
 # sizes keep an error that grows with the noise, such as that of a variance, from matching by chance.
 _RUNS = ((1, 1.5), (1, -1.5), (2, 0.5), (2, -0.5))
@@ -32,10 +35,9 @@ _BLOCK = 2**18  # the entries that are compared at a time
 def require_close(call: Call, leaves: list[Any], dtype: str, tolerance: float, memory: Memory) -> None:
     """Raise `Unsuitable` unless `leaves`, from a run in `dtype`, are within `tolerance` of each witness."""
     trace = call.required_trace()
-    witness, is_noisy = memory.made(
-        call, dtype, fingerprint(trace.traced.jaxpr), lambda: _witness(trace, dtype)
-    )
     arguments = trace.arguments(call.values)
+    make = functools.partial(_witness, trace, dtype, device_of(arguments))
+    witness, is_noisy = memory.made(call, dtype, fingerprint(trace.traced.jaxpr), make)
     noisy = {leaf for leaf, noise in zip(trace.outputs, is_noisy, strict=True) if noise}
     if len(leaves) != len(trace.outcome.leaves):
         raise Unsuitable(f"its result has another structure in {dtype}")
@@ -65,30 +67,35 @@ class _Rounding:
         # What overflows or underflows must not do so here too, or the two would agree.
         in_range = jnp.sign(noisy) * jnp.clip(abs(noisy), float(limits.tiny), float(limits.max))
         stored = jnp.where(jnp.isfinite(array), in_range, array).astype(self.dtype)
-        return [stored.astype(array.dtype)]
+        return [lax.optimization_barrier(stored).astype(array.dtype)]  # or XLA would store it widened
 
 
-def _witness(trace: Trace, dtype: str) -> tuple[Program, list[bool]]:
+def _witness(trace: Trace, dtype: str, device: Any) -> tuple[Program, list[bool]]:
     """The program, and for each of its outputs whether the noise reaches it."""
     graph = Graph.of(trace.traced.jaxpr, constants_as_inputs=True)
-    limit = max(_LARGE_BYTES, graph.largest() // _LARGE_SHARE)
-    rounded: dict[Value, Value] = {}
-    noisy: set[Value] = set()
-    for operation in graph.operations:
-        if any(value in rounded or value in noisy for value in operation.inputs):
-            noisy.update(operation.outputs)
-        for value in operation.outputs if operation.name not in _REARRANGING else ():
-            is_wide = value.nbytes > limit and value.aval.dtype.itemsize > jnp.dtype(dtype).itemsize
-            if is_wide and jnp.issubdtype(value.aval.dtype, jnp.floating):
-                rounded[value] = Value(value.aval)
+    limit = first_limit(graph, device)
+    steps = in_chunks(graph, limit)
 
-    def steps(seed: Any, size: Any) -> Iterator[Operation | _Rounding]:
-        for index, operation in enumerate(graph.operations):
-            yield dataclasses.replace(operation, inputs=[rounded.get(x, x) for x in operation.inputs])
-            for value in filter(rounded.__contains__, operation.outputs):
-                yield _Rounding([value], [rounded[value]], dtype, seed * len(graph.operations) + index, size)
+    def is_rounded(value: Value) -> bool:
+        is_wide = (
+            value.nbytes > max(limit, _HARMLESS_BYTES)
+            and value.aval.dtype.itemsize > jnp.dtype(dtype).itemsize
+        )
+        return is_wide and jnp.issubdtype(value.aval.dtype, jnp.floating) and value not in graph.outputs
 
-    program = Program(graph, lambda seed, size, *arguments: graph.run(arguments, list(steps(seed, size))))
+    computing = [step for step in steps if getattr(step, "name", None) not in _REARRANGING]
+    rounded = {value for step in computing for value in step.outputs if is_rounded(value)}
+    noisy = set(rounded)
+    for step in steps:
+        noisy.update(() if noisy.isdisjoint(step.inputs) else step.outputs)
+
+    def with_rounding(seed: Any, size: Any) -> Iterator[Runnable]:
+        for index, step in enumerate(steps):
+            yield step
+            for value in filter(rounded.__contains__, step.outputs):
+                yield _Rounding([value], [value], dtype, seed * len(steps) + index, size)
+
+    program = Program(graph, lambda seed, size, *inputs: graph.run(inputs, list(with_rounding(seed, size))))
     return program, [value in noisy for value in graph.outputs]
 
 

@@ -16,7 +16,10 @@ import jax
 from autoassign_jax.guard.cuts import POINTWISE, Cut, cuts_of
 from autoassign_jax.guard.graph import Graph, Operation, Value, bodies_in
 from autoassign_jax.guard.loops import Loop
+from autoassign_jax.guard.room import has_room
 
+_FIRST_SHARE = 16  # the first limit is the largest intermediate divided by this
+_LIVE_AT_ONCE = 8  # the arrays of that size for which there should be room
 _WORTH_A_LOOP = 4  # times the limit: a smaller array is cut only along with a larger one
 _GROWTH = 16  # from its operands to its result, of an operation that only generates an array
 _MAX_DEPTH = 3  # of loops in loops
@@ -26,6 +29,14 @@ _FUSED = POINTWISE | {"broadcast_in_dim", "iota", "reshape", "squeeze", "transpo
 
 Step = Operation | Loop
 Choices = dict[Operation, Cut]
+
+
+def first_limit(graph: Graph, device: Any) -> int:
+    """The bytes from which an array counts as large, unless the program then turns out not to fit."""
+    limit = graph.largest() // _FIRST_SHARE
+    while not has_room(_LIVE_AT_ONCE * limit, device):
+        limit //= 2
+    return limit
 
 
 def in_chunks(graph: Graph, limit: int, depth: int = 0) -> list[Step]:

@@ -17,9 +17,8 @@ from benchmarks import guard_workloads
 # XLA aborts the process, and raises nothing, if its own working memory is what reaches the cap.
 HEADROOM = 232 * 2**20
 
-# Two programs each, or XLA would fuse the large array away.
-outer = jax.jit(lambda x: x[:, None] * x[None, :])
-sample = jax.jit(lambda table: table[::256, ::256])
+# A program of its own, so that XLA cannot fuse the large array away.
+kernel = jax.jit(lambda x: jnp.exp(-((x[:, None] - x[None, :]) ** 2)))
 
 
 def loss(weights, batch):
@@ -33,7 +32,7 @@ def normal(*shape):
 def call(name):
     """A function, its arguments, and the guard's options."""
     if name == "bfloat16":
-        return lambda x: sample(outer(x)), [normal(8192)], {"chunks": False}
+        return lambda x: kernel(x).mean(1), [normal(8192)], {"chunks": False}
     if name == "split":
         options = {"split": (None, 0), "out_axes": "mean"}
         return jax.jit(jax.value_and_grad(loss)), [normal(4, 8192), normal(16000, 4)], options

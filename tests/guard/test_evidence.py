@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from autoassign_jax import OutOfMemoryError
+from autoassign_jax.guard import planning
 from tests.guard.shortage import (
     expects_fallbacks,
     host,
@@ -22,6 +23,13 @@ pytestmark = expects_fallbacks
 X, Y = normal(1024, 16), normal(1024, 16, seed=1)
 MASKS = (normal(1024, 2048) > 0).astype("float32")
 WEIGHTS = [normal(16, 512) / 4, normal(512, 512) / 22, normal(512, 4) / 22]
+
+
+@pytest.fixture(autouse=True, params=["in loops", "with noise"])
+def _witness(request, monkeypatch):
+    """Each test also runs as if no operation had a rule, so that the witness must round its large arrays."""
+    if request.param == "with noise":
+        monkeypatch.setattr(planning, "cuts_of", lambda operation: None)
 
 
 def error_of(got, want):
