@@ -1,4 +1,4 @@
-"""The guard's chunks beside the plain call and chunking by hand: `python -m benchmarks.guard_chunks`.
+"""The guard's chunks beside the plain call and chunking by hand, for the table in docs/performance.md.
 
 The shortage is imitated, so that the plain call can be measured too, and the guard remembers its program.
 Memory is the larger of the compiler's figure for temporaries, which omits the scratch memory of kernels, and
@@ -24,6 +24,7 @@ import jax.numpy as jnp
 
 from autoassign_jax import OutOfMemoryWarning, oom_guard
 from autoassign_jax.guard import chunks
+from benchmarks import pages
 from benchmarks.guard_workloads import WORKLOADS, Workload
 
 MEMORY_GOAL, TIME_GOAL = 1 / 8, 1.3
@@ -42,8 +43,8 @@ def peak_mebibytes(call: Callable[[], None]) -> float:
     return (peak() - before) / 1024
 
 
-def compare(name: str, workload: Workload) -> bool:
-    """Print a row of the table, and return whether it meets both goals."""
+def compare(workload: Workload) -> tuple[list[str], bool]:
+    """A row of the table, and whether it meets both goals."""
     plain, by_hand, args = jax.jit(workload.plain), jax.jit(workload.by_hand), workload.args
 
     @oom_guard(remember=True)
@@ -65,22 +66,23 @@ def compare(name: str, workload: Workload) -> bool:
     memory = list(map(max, temporaries, map(peak_mebibytes, sides)))
     seconds = [statistics.median(times[1:]) for times in zip(*rounds, strict=True)]
     share, ratio = memory[2] / memory[0], seconds[2] / seconds[1]
-    cells = [
-        *(f"{each:.0f}" for each in memory),
+    row = [
+        workload.title,
+        " / ".join(f"{each:,.0f}" for each in memory),
         f"1/{1 / share:.0f}",
-        *(f"{x:.2f}" for x in [*seconds, ratio]),
+        " / ".join(f"{each:.2f}" for each in seconds),
+        f"{ratio:.2f}x",
     ]
-    print(f"{name:<24}" + "".join(f"{cell:>9}" for cell in cells))
-    return guarded.last_report().rung == "chunks" and share <= MEMORY_GOAL and ratio <= TIME_GOAL
+    return row, guarded.last_report().rung == "chunks" and share <= MEMORY_GOAL and ratio <= TIME_GOAL
 
 
 def main() -> int:
     warnings.simplefilter("ignore", OutOfMemoryWarning)
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}: MiB, then seconds")
-    sides = ["plain", "by hand", "guard"]
-    print(f"{'':<24}" + "".join(f"{title:>9}" for title in [*sides, "of plain", *sides, "of hand"]))
-    results = [compare(make.__name__, make()) for make in WORKLOADS]
-    return int(not all(results))
+    rows, goals_met = zip(*(compare(make()) for make in WORKLOADS), strict=True)
+    header = ("Call", "MiB: plain / by hand / guard", "Of the plain call's", "Seconds", "Of the time by hand")
+    table = pages.markdown_table(header, rows)
+    pages.publish("performance.md", "chunks", f"On {pages.machine()}:\n\n{table}")
+    return int(not all(goals_met))
 
 
 if __name__ == "__main__":

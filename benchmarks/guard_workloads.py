@@ -13,6 +13,7 @@ PIECES = 32  # by hand, as many as the guard starts with
 
 
 class Workload(NamedTuple):
+    title: str
     plain: Callable[..., Any]
     by_hand: Callable[..., Any]
     args: tuple[Any, ...]
@@ -49,7 +50,7 @@ def nearest_neighbours() -> Workload:
     def by_hand(queries: jax.Array, points: jax.Array) -> jax.Array:
         return _mapped(lambda piece: nearest(piece, points), queries)
 
-    return Workload(nearest, by_hand, (_normal(0, 8192, 32), _normal(1, 16384, 32)))
+    return Workload("1-NN, 8,192 x 16,384", nearest, by_hand, (_normal(0, 8192, 32), _normal(1, 16384, 32)))
 
 
 def matrix_nms() -> Workload:
@@ -72,7 +73,7 @@ def matrix_nms() -> Workload:
         return scores * _mapped(lambda *piece: decay(overlaps(masks, *piece), worst), masks, ranks)
 
     masks = (_normal(0, 10240, 256) > 0.5).astype("float32")
-    return Workload(plain, by_hand, (masks, jnp.linspace(1, 0.1, len(masks))))
+    return Workload("Matrix NMS of 10,240 masks", plain, by_hand, (masks, jnp.linspace(1, 0.1, len(masks))))
 
 
 def attention() -> Workload:
@@ -83,7 +84,12 @@ def attention() -> Workload:
     def by_hand(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return _mapped(lambda piece: plain(piece, k, v), q)
 
-    return Workload(plain, by_hand, tuple(_normal(seed, 6144, 4, 32) for seed in range(3)))
+    return Workload(
+        "Attention, 4 heads of 6,144 tokens",
+        plain,
+        by_hand,
+        tuple(_normal(seed, 6144, 4, 32) for seed in range(3)),
+    )
 
 
 def cross_entropy_gradient() -> Workload:
@@ -91,7 +97,12 @@ def cross_entropy_gradient() -> Workload:
         return optax.softmax_cross_entropy_with_integer_labels(hidden @ weights, labels).mean()
 
     args = _normal(0, 64, 32000, scale=0.2), _normal(1, 4096, 64), jnp.arange(4096) * 7
-    return Workload(jax.value_and_grad(loss), lambda *args: _accumulated(loss, *args), args)
+    return Workload(
+        "Cross-entropy gradient, 4,096 x 32,000",
+        jax.value_and_grad(loss),
+        lambda *args: _accumulated(loss, *args),
+        args,
+    )
 
 
 def adam_step() -> Workload:
@@ -122,7 +133,9 @@ def adam_step() -> Workload:
     params = {"layers": layers, "head": _normal(6, 64, 10, scale=0.1)}
     args = params, optimiser.init(params), _normal(7, 256, 64, 64, 3), jnp.arange(256) % 10
     by_hand = step_with(lambda *args: _accumulated(loss, *args))
-    return Workload(step_with(jax.value_and_grad(loss)), by_hand, args)
+    return Workload(
+        "Adam step of six convolutions, 256 images", step_with(jax.value_and_grad(loss)), by_hand, args
+    )
 
 
 WORKLOADS = (nearest_neighbours, matrix_nms, attention, cross_entropy_gradient, adam_step)
