@@ -73,7 +73,7 @@ class OutOfMemoryError(jax.errors.JaxRuntimeError):
         ...     too_large()
         ... except OutOfMemoryError as error:
         ...     print([failure.rung for failure in error.failures])
-        ['plain']
+        ['plain', 'chunks']
     """
 
     failures: tuple[Failure, ...] = ()

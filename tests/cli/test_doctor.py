@@ -8,6 +8,7 @@ from autoassign_jax.cli import doctor
 from autoassign_jax.doctor import checks
 
 pytestmark = pytest.mark.slow
+RECOVERED = "recovered in chunks and in bfloat16"
 
 
 def test_the_report_has_versions_devices_and_checks_but_no_path(capsys, monkeypatch):
@@ -22,7 +23,7 @@ def test_the_report_has_versions_devices_and_checks_but_no_path(capsys, monkeypa
     assert doctor.main([]) == 0
     report = capsys.readouterr().out
     assert f"jax: {jax.__version__}" in report and "2 x cpu" in report
-    assert report.count("of mmdetection") == 2 and "recovered in bfloat16" in report and "images/s" in report
+    assert report.count("of mmdetection") == 2 and RECOVERED in report and "images/s" in report
     assert str(Path.cwd()) not in report and "FAILED" not in report
 
 
@@ -32,4 +33,4 @@ def test_a_wrong_number_fails_and_the_other_checks_still_run(capsys, monkeypatch
     monkeypatch.setattr(checks, "network_numbers", lambda: "fine")
     assert doctor.main(["--no-timing"]) == 1
     report = capsys.readouterr().out
-    assert "Loss and gradients: FAILED" in report and "recovered in bfloat16" in report
+    assert "Loss and gradients: FAILED" in report and RECOVERED in report
