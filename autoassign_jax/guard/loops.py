@@ -74,7 +74,10 @@ def _empty_total(value: Value, cut: Cut) -> Any:
     dtype, sharding = value.aval.dtype, value.aval.sharding
     if cut.join and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
         dtype = jnp.float32  # a long sum in 16 bits would stop growing
-    return jnp.zeros(value.shape, dtype, out_sharding=sharding if any(sharding.spec) else None)
+    if not any(sharding.spec):
+        return jnp.zeros(value.shape, dtype)
+    with jax.sharding.use_abstract_mesh(sharding.mesh):  # outside its mesh, JAX 0.12 ignores the sharding
+        return jnp.zeros(value.shape, dtype, out_sharding=sharding)
 
 
 def _joined(piece: Piece, cut: Cut, total: Any, part: Any) -> Any:
