@@ -1,0 +1,30 @@
+"""Running the command line inside the test's process, which spares it the imports."""
+
+import contextlib
+import io
+import logging
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+from autoassign_jax.cli import main as entry
+
+
+class Done(NamedTuple):
+    stdout: str
+    stderr: str
+
+
+def run_command(*arguments, status=0):
+    """What a command prints. It must end with `status`."""
+    logger, out, err = logging.getLogger("autoassign_jax"), io.StringIO(), io.StringIO()
+    before = logger.handlers, logger.propagate, logger.level, sys.unraisablehook
+    try:
+        untuned = mock.patch.object(entry, "tune_process")  # its settings would outlive the test
+        with untuned, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            code = entry.main(list(map(str, arguments)))
+    finally:
+        logger.handlers, logger.propagate, level, sys.unraisablehook = before
+        logger.setLevel(level)
+    assert code == status, err.getvalue()
+    return Done(out.getvalue(), err.getvalue())
