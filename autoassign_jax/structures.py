@@ -7,8 +7,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 Features = Float[np.ndarray, "rows columns channels"]
-Extract = Callable[[UInt8[np.ndarray, "height width 3"]], Features]
-"""From an image to what a frozen backbone gives for it."""
+
+
+class Extract(NamedTuple):
+    """From images of any sizes to what a frozen backbone gives for them."""
+
+    compute: Callable[[Sequence[UInt8[np.ndarray, "_ _ 3"]]], list[Features]]
+    batch_size: int
 
 
 class HeadOutputs(NamedTuple):

@@ -7,11 +7,12 @@ With --workers, it prints the images per second of wall time for each number of 
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import time
 from pathlib import Path
 
-from autoassign_jax.config.data import DataConfig
+from autoassign_jax.config.files import load_config
 from autoassign_jax.data.loader import train_batches
 from autoassign_jax.data.open import open_dataset
 from autoassign_jax.data.plan import BatchPlan
@@ -24,8 +25,9 @@ def images_per_second(
     data_path: str | Path, *, split: str = "train", steps: int = 40, workers: int | None = None
 ) -> float:
     """Images read, transformed and batched per second: of CPU time, or with `workers` of wall time."""
-    config, clock = DataConfig(workers=workers), time.perf_counter if workers else time.process_time
-    dataset = training_subset(open_dataset(data_path, split=split), config)
+    config = dataclasses.replace(load_config("autoassign_1x").data, workers=workers)
+    clock = time.perf_counter if workers else time.process_time
+    dataset = training_subset(open_dataset(data_path, split=split), config, [])
     plan = BatchPlan(dataset, config, batch_size=BATCH_SIZE, seed=0)
     with contextlib.closing(train_batches(plan, start_step=0)) as batches:
         next(batches)  # warms the caches

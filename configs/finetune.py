@@ -25,6 +25,7 @@ def get_config() -> Config:
         out="runs/finetune",
         batch_size=2,
         keep="best",
+        auto=("batch_size", "loss.force_topk"),
         model=ModelConfig(
             backbone=BackboneConfig(weights="timm/resnet18.a1_in1k", depth=18),
             channels=96,

@@ -2,7 +2,7 @@
 
     autoassign train --data path/to/export
 
-Cost: under 15 minutes on two CPU cores for a few hundred images. It prints its estimate first.
+Cost: under 15 minutes on two CPU cores for a few hundred images.
 Expected: see docs/finetune.md, which also explains each choice.
 """
 
@@ -24,6 +24,7 @@ def get_config() -> Config:
         out="runs/finetune_auto",
         batch_size=2,
         auto=(
+            "batch_size",
             "data.resize.short_side",
             "data.resize.long_side",
             "data.canvas",

@@ -16,6 +16,7 @@ def get_config() -> Config:
         init_from="coco",
         batch_size=8,
         keep="best",
+        auto=("batch_size", "loss.force_topk"),
         data=DataConfig(
             default="none",
             max_shapes=2,

@@ -22,6 +22,7 @@ def get_config() -> Config:
     return Config(
         out="runs/quickstart",
         batch_size=8,
+        auto=("loss.force_topk",),
         model=ModelConfig(
             backbone=BackboneConfig(weights=None, depth=18, width=16),
             channels=32,

@@ -15,14 +15,16 @@ class Done(NamedTuple):
     stderr: str
 
 
-def run_command(*arguments, status=0):
-    """What a command prints. It must end with `status`."""
+def run_command(*arguments, status=0, until=()):
+    """What a command prints. It must end with `status`, unless it raises `until`."""
     logger, out, err = logging.getLogger("autoassign_jax"), io.StringIO(), io.StringIO()
     before = logger.handlers, logger.propagate, logger.level, sys.unraisablehook
     try:
         untuned = mock.patch.object(entry, "tune_process")  # its settings would outlive the test
         with untuned, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             code = entry.main(list(map(str, arguments)))
+    except until:
+        code = status
     finally:
         logger.handlers, logger.propagate, level, sys.unraisablehook = before
         logger.setLevel(level)

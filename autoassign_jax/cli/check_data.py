@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
+from autoassign_jax.cli.train import DEFAULT_CONFIG
 from autoassign_jax.config.data import BoxFormat
 from autoassign_jax.errors import InputError
 from autoassign_jax.files import cache_directory
@@ -37,8 +38,9 @@ class Arguments:
     box_format: BoxFormat | None = None
     """What the four numbers of a box are, where a CSV or metadata.jsonl file does not say: two corners
     (xyxy), the top left corner and the size (xywh), or the centre and the size (cxcywh)."""
-    config: Annotated[str, tyro.conf.arg(metavar="FILE-or-NAME")] = "finetune"
-    """The config that decides which boxes are too small, and whether images without boxes are trained on."""
+    config: Annotated[str, tyro.conf.arg(metavar="FILE-or-NAME")] = DEFAULT_CONFIG
+    """The config that you will train with. It decides which boxes are too small, and whether images
+    without boxes are trained on."""
     sheet: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
     """Where to write the contact sheet. Without it, in the cache folder."""
     all: tyro.conf.FlagCreatePairsOff[bool] = False
@@ -52,14 +54,13 @@ def main(argv: Sequence[str]) -> int:
     arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign check-data")
 
     from autoassign_jax.config.files import load_config
-    from autoassign_jax.data.checks import finest_stride_of
     from autoassign_jax.data.formats.detect import detect
     from autoassign_jax.data.problems import printable, summarize
     from autoassign_jax.data.survey import survey
 
     config = load_config(arguments.config)
     catalog = detect(arguments.path, arguments.images, arguments.box_format or config.data.box_format)
-    found = survey(catalog, arguments.split, config.data, finest_stride=finest_stride_of(config))
+    found = survey(catalog, arguments.split, config)
     sheet = _draw_sheet(found, arguments.sheet)
     errors = sum(problem.severity == "error" for problem in found.problems)
     if arguments.json:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tyro
 
@@ -14,6 +14,9 @@ from autoassign_jax.config.stored import RUN_RECORD, read_run_record, stored_con
 from autoassign_jax.config.training import Config
 from autoassign_jax.errors import require
 from autoassign_jax.remote import Place, place
+
+if TYPE_CHECKING:
+    from autoassign_jax.training.opening import IfTaken
 
 DEFAULT_CONFIG = "finetune_auto"
 _HELP = """usage: autoassign train [--data PATH] [--config FILE-or-NAME] [OPTIONS]
@@ -33,7 +36,7 @@ What to train
   --init-from PATH         Start from a run, a saved model, an mmdetection checkpoint or "coco"
 
 The run
-  --out DIR                The run folder
+  --out DIR                The run folder. Without it, a second run gets a numbered one
   --resume RUN             Resume the run in this folder with its own stored config. With more
                            --steps, a finished run goes on, on more images if --data has them
   --steps N                The number of training steps
@@ -66,7 +69,7 @@ def main(argv: Sequence[str]) -> int:
     from autoassign_jax.training.loop import train
     from autoassign_jax.training.outputs import PICTURE
 
-    result = train(config)
+    result = train(config, if_taken=_if_taken(_given(argv)))
     if is_leader():
         print(", ".join(f"{name} {result.metrics[name]:.3f}" for name in ("AP", "AP50", "AP75")))
         print(f"Model: {result.folder / 'model'}")
@@ -87,11 +90,13 @@ def parse_config(argv: Sequence[str]) -> Config:
         (_SHORT_FORMS | {"--help-all": "--help"}).get(name, name) + equals + value
         for name, equals, value in parts
     ]
-    given = {
-        flag.partition("=")[0].removeprefix("--").replace("-", "_") for flag in flags if flag.startswith("--")
-    }
-
+    given = _given(flags)
     config = _starting_config(first.config, first.resume, given)
+    if "schedule.epochs" in given:  # nothing in the config may overrule the flag
+        config = with_fields(
+            config, {"schedule.steps": None, "schedule.min_steps": 1, "schedule.max_steps": None}
+        )
+        given.add("schedule.steps")
     if first.backbone is not None:
         weights = None if first.backbone.lower() == "none" else first.backbone
         derived: dict[str, Any] = dict.fromkeys(("depth", "width", "style", "build")) if weights else {}
@@ -103,6 +108,18 @@ def parse_config(argv: Sequence[str]) -> Config:
         Config, default=plain, args=flags, prog="autoassign train", description="Every field of the config."
     )
     return with_fields(parsed, functions | {"auto": [name for name in parsed.auto if name not in given]})
+
+
+def _given(flags: Sequence[str]) -> set[str]:
+    """The dotted names that the flags set."""
+    names = (flag.partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--"))
+    return {name.removeprefix("__").replace(".no_", ".") for name in names}
+
+
+def _if_taken(given: set[str]) -> "IfTaken":
+    if "resume" in given:
+        return "continue"
+    return "refuse" if "out" in given else "new_folder"
 
 
 def _starting_config(source: str | None, resume: str | None, given: set[str]) -> Config:

@@ -49,12 +49,13 @@ class ResizeConfig(Validated):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AugmentConfig(Validated):
-    """Data augmentation: random changes to the training images. The recipe has a flip and nothing else.
+    """Data augmentation: random changes to the training images. By default there is at most a flip.
 
     Attributes:
         transform: A function of your own, `transform(image, boxes, labels, rng) -> (image, boxes, labels)`.
             It runs first, on the image at its original size.
-        flip_probability: The chance of a left-right flip.
+        flip_probability: The chance of a left-right flip. None makes it 0.5 if the training set shows that a
+            mirror changes no label, and else 0.
         vertical_flip_probability: The chance of a top-bottom flip, for scenes that have no up and down.
         quarter_turn_probability: The chance of a turn by 90 degrees, to the left or to the right.
         mosaic_probability: The chance that a training image is a mosaic of crops of four images.
@@ -72,7 +73,7 @@ class AugmentConfig(Validated):
     _prefix = "data.augment."
 
     transform: Callable[..., Any] | None = None
-    flip_probability: float = between(0.5, 0, 1)
+    flip_probability: float | None = between(None, 0, 1)
     vertical_flip_probability: float = between(0.0, 0, 1)
     quarter_turn_probability: float = between(0.0, 0, 1)
     mosaic_probability: float = between(0.0, 0, 1)
@@ -105,7 +106,7 @@ class DataConfig(Validated):
         classes: Train on these classes alone, by name. Objects of the others count as background.
         max_train_images: Use only the first so many training images.
         max_val_images: Use only the first so many validation images.
-        keep_empty_images: Train on images without boxes too, as background.
+        keep_empty_images: Train on the images that the labels list without boxes, as background.
         min_image_size: Images with a shorter side than this are left out of training.
         max_shapes: The most padded shapes that training batches may have. Each costs one compilation.
         canvas: Train on square crops with this side, a multiple of 32, in place of whole images. Mosaics,
@@ -119,7 +120,7 @@ class DataConfig(Validated):
         augment: The data augmentation.
 
     Example:
-        >>> own = DataConfig(path="my_export", val_fraction=0.1, keep_empty_images=True)
+        >>> own = DataConfig(path="my_export", val_fraction=0.1, classes=("cat",))
     """
 
     _prefix = "data."
@@ -134,7 +135,7 @@ class DataConfig(Validated):
     classes: tuple[str, ...] = ()
     max_train_images: int | None = positive(None)
     max_val_images: int | None = positive(None)
-    keep_empty_images: bool = False
+    keep_empty_images: bool = True
     min_image_size: int = at_least(32, 0)
     max_shapes: int = positive(4)
     canvas: int | None = such_that(

@@ -9,7 +9,7 @@ from autoassign_jax.config.training import Config
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.remote import Place
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_RECORD = "config.json"
 CODE_FIELDS = (
     "model.backbone.build",

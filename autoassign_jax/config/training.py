@@ -84,6 +84,16 @@ class ScheduleConfig(Validated):
     )
     drop_factor: float = between(0.1, 0, 1)
 
+    def within_limits(self, steps: int) -> int:
+        """`steps`, brought between `min_steps` and `max_steps`.
+
+        Example:
+            >>> ScheduleConfig(max_steps=500).within_limits(800)
+            500
+        """
+        steps = max(steps, self.min_steps)
+        return min(steps, self.max_steps or steps)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RuntimeConfig(Validated):
@@ -138,7 +148,7 @@ class RuntimeConfig(Validated):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(Validated):
-    """Everything that defines a training run. The defaults are the reference recipe's.
+    """Everything that defines a training run. The model and its training default to the reference recipe's.
 
     Attributes:
         out: The run folder.
@@ -147,7 +157,8 @@ class Config(Validated):
         init_from: A trained detector to fine-tune: a run folder, a saved model or an mmdetection .pth.
         keep: Which weights become the saved model: the last, or those with the best validation AP.
         auto: The dotted names of fields that `train` chooses from the data, if they are left at their
-            defaults. A run stores its choices, and resumes with them.
+            defaults. `batch_size` is only rounded up to a multiple of the devices. A run stores its
+            choices, and resumes with them.
         model: The network.
         loss: The training method.
         decode: How the network's outputs become detections.

@@ -85,7 +85,7 @@ def random_zoom(config: AugmentConfig, rng: np.random.Generator) -> float:
 
 def reoriented(example: Example, config: AugmentConfig, rng: np.random.Generator) -> Example:
     """`example` after the random flips and quarter turns."""
-    if rng.random() < config.flip_probability:
+    if rng.random() < (config.flip_probability or 0):
         example = _flip(example, axis=1)
     if rng.random() < config.vertical_flip_probability:
         example = _flip(example, axis=0)

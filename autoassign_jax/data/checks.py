@@ -1,23 +1,19 @@
 """What is wrong with a data set, found before training starts. `check-data` prints the same."""
 
+import collections
 import dataclasses
-import functools
-import itertools
-import logging
-from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from autoassign_jax.config.data import DataConfig, ResizeConfig
+from autoassign_jax.config.data import ResizeConfig
 from autoassign_jax.config.training import Config
-from autoassign_jax.data.dataset import Dataset, Sample
+from autoassign_jax.data.copies import NEAR_COPY, are_alike, candidates, is_same_picture, roboflow_source
+from autoassign_jax.data.dataset import Dataset, Sample, file_of, path_of
 from autoassign_jax.data.formats.splits import split_of_name
-from autoassign_jax.data.problems import Problems, raise_errors, summarize
-from autoassign_jax.data.resize import resized_size
-from autoassign_jax.data.scan import Scan, scan_images
-
-logger = logging.getLogger(__name__)
+from autoassign_jax.data.problems import Problems
+from autoassign_jax.data.resize import scale_in_prediction, scaled_size
+from autoassign_jax.data.scan import scan_images
 
 _MAX_UNREADABLE_SHARE = 0.1
 """More than this means a wrong folder or a broken copy, not a stray file."""
@@ -25,42 +21,10 @@ _EDGE_TOLERANCE = 0.01
 """In pixels: the rounding of fractions in a label file."""
 
 
-def check_for_training(
-    train: Dataset, val: Dataset, config: DataConfig, *, finest_stride: int = 8
-) -> tuple[Dataset, Dataset]:
-    """Both sets without their unreadable images. Logs the warnings, and raises `InputError` for errors."""
-    problems = Problems()
-    check = functools.partial(check_split, config=config, problems=problems, finest_stride=finest_stride)
-    train_scan = val_scan = check(train, name="the training set", is_training=True)
-    if val is not train:
-        val_scan = check(val, name="the validation set", is_training=False)
-        check_overlap({"train": train_scan, "val": val_scan}, problems)
-        check_classes(train_scan.usable, val_scan.usable, problems)
-    raise_errors(problems)
-    for paragraph in summarize(problems):
-        logger.warning("%s", paragraph)
-    return train_scan.usable, val_scan.usable
-
-
-def finest_stride_of(config: Config) -> int:
-    """The spacing of the points that a box must hold. `force_topk` and tiles serve tiny boxes too."""
-    learns_tiny_boxes = config.loss.force_topk or config.decode.tile
-    return 1 if learns_tiny_boxes else config.model.strides[0]
-
-
-def check_split(
-    dataset: Dataset,
-    config: DataConfig,
-    problems: Problems,
-    *,
-    name: str,
-    is_training: bool,
-    finest_stride: int = 8,
-) -> Scan:
-    """Add everything that is wrong with a split to `problems`."""
+def readable_images(dataset: Dataset, problems: Problems, *, name: str) -> Dataset:
+    """The samples whose images can be read. What is wrong with the files is added to `problems`."""
     problems += dataset.problems
-    scan = scan_images(dataset, problems)
-    usable = scan.usable
+    usable = scan_images(dataset, problems)
     lost = len(dataset) - len(usable)
     if lost > _MAX_UNREADABLE_SHARE * len(dataset):
         first = next(problem for problem in reversed(problems) if problem.kind == "unreadable image")
@@ -69,33 +33,55 @@ def check_split(
             f"{_MAX_UNREADABLE_SHARE:.0%} may be left out. For example, this one: {first.message}"
         )
         problems.error("too many unreadable images", first.file, "", message)
-    elif not _check_boxes(usable, config.resize, finest_stride, problems):
+    return usable
+
+
+def check_boxes(
+    dataset: Dataset, config: Config, problems: Problems, *, name: str, is_training: bool
+) -> None:
+    """Add to `problems` what is wrong with the boxes, for a config whose choices are made."""
+    learns_tiny_boxes = config.loss.force_topk or config.decode.tile
+    stride = None if learns_tiny_boxes else config.model.strides[0]
+    if not _check_boxes(dataset, config.data.resize, stride, problems):
         report = problems.error if is_training else problems.warn
         report("no boxes", name, "", "No image has a usable box. Check that the labels were exported.")
-    return scan
 
 
-def check_overlap(scans: Mapping[str, Scan], problems: Problems) -> None:
-    """Add to `problems` the images that two splits share, under any name. `scans` are by split."""
-    for (name, first), (other, second) in itertools.combinations(scans.items(), 2):
-        kinds = split_of_name(name), split_of_name(other)
-        twins = {fingerprint: path for path, fingerprint in first.fingerprints.items()}
-        for path, fingerprint in second.fingerprints.items():
-            is_same_file = path in first.fingerprints
-            if is_same_file and kinds == ("train", "val"):
-                message = "It is also trained on, which flatters the AP. Keep it in one split."
-                problems.warn("validation image in training", path, "", message)
-            elif fingerprint in twins and _should_be_apart(kinds, is_same_file=is_same_file):
-                message = "Both have identical pixels, which flatters the AP. Keep the image in one split."
-                entry = f"in {other}, and {twins[fingerprint]} in {name}"
-                problems.warn("same image in two splits", path, entry, message)
+def check_copies(first: Dataset, second: Dataset, problems: Problems, *, names: tuple[str, str]) -> Dataset:
+    """`first` without the images that `second` has too. These, and near-copies, are added to `problems`."""
+    is_trained = split_of_name(names[0]) in ("train", "trainval")
+    fate = "It is left out of training." if is_trained else "That flatters the AP."
+    by_source = {roboflow_source(sample): sample for sample in second}
+    similar, kept = candidates(first, second), []
+    for at, sample in enumerate(first):
+        copies = [second[x] for x in similar.get(at, ()) if are_alike(sample, second[x], NEAR_COPY)]
+        twin = next((copy for copy in copies if is_same_picture(sample, copy)), None)
+        if twin is None:
+            kept.append(at)
+        source = roboflow_source(sample)
+        if source and source in by_source and _has_same_classes(sample, by_source[source]):
+            copies.append(by_source[source])  # a crop or a shear, which only its name gives away
+        if twin and file_of(sample) and path_of(twin) == path_of(sample):
+            message = f"{fate} Keep it in one split."
+            problems.warn(
+                "same image in two splits", path_of(sample), f"in {names[0]} and {names[1]}", message
+            )
+        elif twin:
+            entry = f"in {names[0]}, and {path_of(twin)} in {names[1]}"
+            message = f"Both are the same picture. {fate} Keep it in one split."
+            problems.warn("same image in two splits", path_of(sample), entry, message)
+        elif copies:
+            entry = f"in {names[0]}, and {', '.join(dict.fromkeys(map(path_of, copies)))} in {names[1]}"
+            message = (
+                "They show the same objects in the same scene, which flatters the AP. Keep them in one split."
+            )
+            problems.warn("near-copies in two splits", path_of(sample), entry, message)
+    return first if len(kept) == len(first) else first.select(kept)
 
 
-def _should_be_apart(kinds: tuple[str | None, str | None], *, is_same_file: bool) -> bool:
-    """Some splits are made of others, as trainval is, or are two lists of the same files."""
-    if "trainval" in kinds:
-        return "test" in kinds
-    return not is_same_file or (None not in kinds and kinds[0] != kinds[1])
+def _has_same_classes(first: Sample, second: Sample) -> bool:
+    """Unrelated uploads to Roboflow often have one name, such as image.jpg."""
+    return collections.Counter(first.labels.tolist()) == collections.Counter(second.labels.tolist())
 
 
 def check_classes(train: Dataset, val: Dataset, problems: Problems) -> None:
@@ -104,7 +90,7 @@ def check_classes(train: Dataset, val: Dataset, problems: Problems) -> None:
     for name in sorted(validated - trained):
         message = "It has validation boxes but no training box, so its AP will be 0. Label some."
         problems.warn("class without training boxes", "the training set", name, message)
-    unscored = {*train.class_names, *val.class_names} - validated
+    unscored = trained - validated
     for name in sorted(unscored) if validated else ():  # a set without any box is reported as a whole
         message = "It gets no AP, and the mean AP (mAP) says nothing about it. Give it validation images."
         problems.warn("class without validation boxes", "the validation set", name, message)
@@ -131,10 +117,11 @@ class BoxTable:
     """Clipped, in the pixels that the network sees."""
 
     @classmethod
-    def of(cls, dataset: Dataset, config: ResizeConfig) -> "BoxTable":
+    def of(cls, dataset: Dataset, config: ResizeConfig, tile: int | None = None) -> "BoxTable":
         counts = np.array([len(sample.boxes) for sample in dataset], int)
         owner = np.arange(len(dataset)).repeat(counts)
-        sizes = [(s.height, s.width, *resized_size(s.height, s.width, config)) for s in dataset]
+        shapes = [(sample.height, sample.width) for sample in dataset]
+        sizes = [(*x, *scaled_size(x, scale_in_prediction(x, config, tile))) for x in shapes]
         table = np.array(sizes, int).reshape(-1, 4)[owner]
         size, new_size = table[:, [1, 0, 1, 0]], table[:, [3, 2, 3, 2]]
         boxes = np.concatenate([np.zeros((0, 4)), *(sample.boxes for sample in dataset)])
@@ -143,8 +130,13 @@ class BoxTable:
         clipped = boxes.clip(0, size)
         return cls(owner, counts.cumsum() - counts, labels, crowd, boxes, clipped, clipped * new_size / size)
 
+    def is_too_small(self, stride: int) -> Bool[np.ndarray, " boxes"]:
+        """Which boxes hold none of the points that lie `stride` apart. A point on an edge is outside."""
+        next_point = (self.resized[:, :2] // stride + 1) * stride
+        return _has_area(self.clipped) & ~self.crowd & ~(next_point < self.resized[:, 2:]).all(axis=1)
 
-def _check_boxes(dataset: Dataset, config: ResizeConfig, stride: int, problems: Problems) -> bool:
+
+def _check_boxes(dataset: Dataset, config: ResizeConfig, stride: int | None, problems: Problems) -> bool:
     """Add each box's problems, and say whether any box has an area inside its image."""
     table = BoxTable.of(dataset, config)
     has_area, is_inside = _has_area(table.annotated), _has_area(table.clipped)
@@ -152,9 +144,6 @@ def _check_boxes(dataset: Dataset, config: ResizeConfig, stride: int, problems: 
         message = "Every box lies within the first pixel. Multiply the coordinates by the image's size."
         problems.error("boxes as fractions", *_place(dataset[int(table.sample[0])], 0), message)
         return True
-    # The first point after the box's start must come before its end: one on an edge is outside.
-    next_point = (table.resized[:, :2] // stride + 1) * stride
-    holds_point = (next_point < table.resized[:, 2:]).all(axis=1)
     is_cut = (abs(table.annotated - table.clipped) > _EDGE_TOLERANCE).any(axis=1)
     findings = {
         "empty box": (~has_area, "Its width or height is zero, so training leaves it out."),
@@ -162,7 +151,7 @@ def _check_boxes(dataset: Dataset, config: ResizeConfig, stride: int, problems: 
         "box past the edge": (is_inside & is_cut, "Training cuts it at the edge of the image."),
         "repeated box": (_is_repeat(table), "The image has the same box twice. Delete one."),
         "box too small": (
-            is_inside & ~holds_point & ~table.crowd,
+            table.is_too_small(stride) if stride else np.zeros_like(is_inside),
             f"In an image scaled to fit {config.short_side}x{config.long_side} it holds none of the points, "
             f"{stride} pixels apart, that AutoAssign learns from. Raise --data.resize.short-side and "
             "--data.resize.long-side, or train with --loss.force-topk, as the config finetune_auto does.",

@@ -17,6 +17,8 @@ SEVERAL_CLASS_LISTS = "several class lists"
 TWO_ENCODINGS = "valid in two encodings"
 UPLOAD_PREFIX = "Label Studio's upload prefix"
 
+REPLAYED = frozenset({IGNORED_BOXES, REVERSED_CORNERS, ROTATED_BOXES})
+"""For these, a sample's origin keeps the boxes as that version read them."""
 _KINDS = frozenset(
     {IGNORED_BOXES, IGNORED_KEY, KEYPOINTS, NAMESAKE, REVERSED_CORNERS, ROTATED_BOXES}
     | {SEVERAL_CLASS_LISTS, TWO_ENCODINGS, UPLOAD_PREFIX}

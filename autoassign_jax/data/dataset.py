@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self, overload
+from typing import Literal, NamedTuple, Self, overload
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
@@ -14,6 +14,21 @@ from numpy.typing import ArrayLike
 from autoassign_jax.data.arrays import ImageLike, as_boxes, as_rgb
 from autoassign_jax.data.images import ImageFile, image_size
 from autoassign_jax.errors import InputError, require
+
+THUMBNAIL = 16
+
+
+class Look(NamedTuple):
+    """What recognises an image and its copies."""
+
+    fingerprint: str
+    """A hash of its pixels."""
+    thumbnail: bytes
+    """Its grey levels on a square of `THUMBNAIL` pixels."""
+
+
+class ImageRecord(functools.partial[np.ndarray]):
+    """Reads an image from a published set's records, which are too many to decode before each run."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -25,6 +40,8 @@ class Origin:
     """What the file calls a box: "annotation", "object" or "line"."""
     entries: Sequence[object] | np.ndarray
     """The id or number of each box."""
+    as_written: Mapping[int, tuple[Sequence[float], bool]] | None = None
+    """The corners and the crowd flag in the file, for the boxes that the reader had to correct."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -45,6 +62,9 @@ class Sample:
         absent_labels: In a federated data set such as LVIS, the classes that are known not to be in the
             image. Of the other classes without a box, nothing is known. None in any other data set.
         partial_labels: In a federated data set, the classes of which only some objects have a box.
+        is_unlabelled: Nobody has labelled the image, or labels of it were left out. If it has no boxes, it
+            may still show objects, and so is no background.
+        look: What recognises its copies, once the checks of the data have decoded it.
 
     Example:
         >>> sample = generate_scenes(1, seed=0)[0]
@@ -64,6 +84,8 @@ class Sample:
     origin: Origin | None = dataclasses.field(default=None, repr=False)
     absent_labels: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
     partial_labels: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    is_unlabelled: bool = dataclasses.field(default=False, repr=False)
+    look: Look | None = dataclasses.field(default=None, repr=False)
 
     @property
     def image(self) -> UInt8[np.ndarray, "height width 3"]:
@@ -74,6 +96,12 @@ class Sample:
 def file_of(sample: Sample) -> ImageFile | None:
     """The sample's image file, unless it is an array or lies in a record."""
     return sample.read_image if isinstance(sample.read_image, ImageFile) else None
+
+
+def path_of(sample: Sample) -> str:
+    """The path of the sample's image file, or else its name."""
+    file = file_of(sample)
+    return file.path if file else sample.name
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)

@@ -14,8 +14,9 @@ from autoassign_jax.data.canvas import paint_canvas
 from autoassign_jax.data.dataset import Dataset, Sample
 from autoassign_jax.data.plan import BatchPlan
 from autoassign_jax.data.prefetch import prefetched
+from autoassign_jax.data.recipe import Recipe
 from autoassign_jax.data.resize import Shape, pad_batch
-from autoassign_jax.data.subset import training_subset
+from autoassign_jax.data.subset import training_subset, with_classes
 from autoassign_jax.data.views import View, Views
 from autoassign_jax.data.workers import worker_count
 from autoassign_jax.errors import InputError, TrainingError, require
@@ -30,8 +31,8 @@ MAX_BLANKS_IN_A_ROW = 32
 def batches(dataset: Dataset, config: Config) -> Generator[Batch, None, None]:
     """Endless shuffled and augmented batches, for a training loop of your own.
 
-    They are the batches that `train` would see. They come in at most `config.data.max_shapes` padded shapes,
-    so a jitted step compiles that many times.
+    They have the classes, sizes and augmentations that `train` would choose for this training set. They come
+    in at most `config.data.max_shapes` padded shapes, so a jitted step compiles that many times.
 
     Args:
         dataset: The training images.
@@ -45,7 +46,16 @@ def batches(dataset: Dataset, config: Config) -> Generator[Batch, None, None]:
         >>> batch.images.shape, batch.targets.boxes.shape
         ((8, 128, 128, 3), (8, 8, 4))
     """
-    usable = training_subset(dataset, config.data)
+    dataset = with_classes(dataset, config.data.classes) if config.data.classes else dataset
+    notes: list[str] = []
+    usable = training_subset(dataset[: config.data.max_train_images], config.data, notes)
+    for note in notes:
+        logger.info("%s", note)
+    recipe = Recipe(config)
+    recipe.fit_to_devices()
+    recipe.fit_to_data(usable)
+    recipe.log()
+    config = recipe.config
     plan = BatchPlan(
         usable, config.data, batch_size=config.batch_size, seed=config.seed, tile=config.decode.tile
     )

@@ -1,9 +1,11 @@
 """Opening a data set, whatever its format: one split, or the pair that training needs."""
 
-import collections
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -11,9 +13,10 @@ from jaxtyping import Int
 from autoassign_jax.config.data import BoxFormat, DataConfig
 from autoassign_jax.data.dataset import Dataset, Sample
 from autoassign_jax.data.formats.detect import detect
-from autoassign_jax.data.formats.splits import Catalog
-from autoassign_jax.data.problems import printable, raise_errors, summarize
-from autoassign_jax.errors import require
+from autoassign_jax.data.formats.splits import Catalog, split_of_name
+from autoassign_jax.data.problems import Problems, printable, raise_errors, summarize
+from autoassign_jax.data.unused import further_training_splits, report_unused
+from autoassign_jax.errors import InputError, require
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +36,8 @@ def open_dataset(
 
     Args:
         path: A TFDS directory, or the folder or annotation file that a labelling tool exported.
-        split: The split's name, such as "val". By default, the training split or the only one.
+        split: The split's name, such as "val". By default, the training split or the only one, with any
+            labelled folders beside it that belong to no split.
         images: The image folder, where it cannot be found from `path`.
         box_format: What the four numbers of a box are, where a CSV or metadata.jsonl file does not say:
             two corners ("xyxy"), the top left corner and the size ("xywh"), or the centre and the size
@@ -58,15 +62,47 @@ def open_dataset(
         (('cat',), [[50.0, 25.0, 150.0, 75.0]], (100, 200, 3))
     """
     catalog = detect(path, images, box_format)
-    dataset = _read(catalog, catalog.training_split() if split is None else catalog.find(split))
+    name = catalog.training_split() if split is None else catalog.find(split)
+    dataset = _read(catalog, name)
+    if split is None:
+        dataset = with_further_folders(dataset, catalog, [name])
     for paragraph in summarize(dataset.problems):
         logger.warning("%s", paragraph)
     return dataset
 
 
-def open_splits(config: DataConfig, *, seed: int) -> tuple[Dataset, Dataset]:
-    """The training and the validation set at `config.path`, with the same classes."""
+class Splits(NamedTuple):
+    """What training reads."""
+
+    train: Dataset
+    val: Dataset | None
+    test: Dataset | None
+    """Only to keep its images out of training."""
+    problems: Problems
+    """Those of the data set as a whole."""
+
+
+def open_splits(config: DataConfig) -> Splits:
+    """The splits at `config.path`. Labelled folders beside them join the training split."""
     catalog = detect(config.path or "", config.images, config.box_format)
+    (train, val, test, problems), names = named_splits(catalog, config)
+    if config.train_split:
+        return Splits(train, val, None, problems)
+    require(
+        split_of_name(names[0]) != "test",
+        f"{catalog.path} holds only a test split, which is not trained on. Give the training split, or "
+        f"train on this one with --data.train-split {names[0]}.",
+    )
+    joined = with_further_folders(train, catalog, names)
+    tests = [name for name in catalog.of_kind("test") if name not in names and catalog.root]
+    with contextlib.suppress(InputError):  # a test split need not have labels that can be read
+        test = catalog.splits[tests[0]]() if tests else None
+    report_unused(catalog, [joined, val or joined], problems)
+    return Splits(joined, joined if val is train else val, test, problems)
+
+
+def named_splits(catalog: Catalog, config: DataConfig) -> tuple[Splits, list[str]]:
+    """The training split and the validation split if there is one, and their names."""
     val_name = catalog.find(config.val_split) if config.val_split else None
     train_name = (
         catalog.find(config.train_split) if config.train_split else catalog.training_split(besides=val_name)
@@ -76,14 +112,24 @@ def open_splits(config: DataConfig, *, seed: int) -> tuple[Dataset, Dataset]:
         val_name = catalog.only(others, "validate on")
     train = _read(catalog, train_name)
     require(len(train), f"The split {train_name!r} of {catalog.path} has no images.")
-    if val_name == train_name:
-        return train, train
-    if val_name is not None:
-        val = _read(catalog, val_name)
-        if len(val):
-            return share_classes(train, val)
-        require(not config.val_split, f"The split {val_name!r} of {catalog.path} has no images.")
-    return hold_out(train, config.val_fraction, seed)
+    val = None if val_name is None else train if val_name == train_name else _read(catalog, val_name)
+    require(val or not config.val_split, f"The split {val_name!r} of {catalog.path} has no images.")
+    return Splits(train, val or None, None, Problems()), [train_name, val_name or train_name]
+
+
+def with_further_folders(train: Dataset, catalog: Catalog, used: Sequence[str]) -> Dataset:
+    """`train` and the labelled folders that belong to no split."""
+    for name, further in further_training_splits(catalog, used).items():
+        logger.info("The %d images of the split %r are training images too.", len(further), name)
+        train, further = share_classes(train, further)
+        first_id = 1 + max(
+            (sample.image_id for sample in train if isinstance(sample.image_id, int)), default=0
+        )
+        added = [dataclasses.replace(sample, image_id=key) for key, sample in enumerate(further, first_id)]
+        train = dataclasses.replace(
+            train, samples=[*train, *added], problems=train.problems + further.problems
+        )
+    return train
 
 
 def share_classes(train: Dataset, val: Dataset) -> tuple[Dataset, Dataset]:
@@ -125,33 +171,3 @@ def _read(catalog: Catalog, split: str) -> Dataset:
         *(catalog.format, printable(str(catalog.path)), split, len(dataset), len(dataset.class_names)),
     )
     return dataset
-
-
-def hold_out(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
-    """A seeded split in which training keeps an image of every class, and both sides get boxes."""
-    classes = [set(sample.labels.tolist()) for sample in dataset]
-    remaining = collections.Counter(label for labels in classes for label in labels)
-    wanted = min(max(1, round(fraction * len(dataset))), len(dataset) - 1)
-    order = np.random.default_rng(seed).permutation(len(dataset)).tolist()
-
-    def can_spare(index: int) -> bool:
-        return all(remaining[label] > 1 for label in classes[index])
-
-    first = next((index for index in order if classes[index] and can_spare(index)), None)
-    if first is None:
-        logger.warning(
-            "There is no validation split, and too few labelled images to hold any out. The training images "
-            "are evaluated, so the AP says nothing about new images."
-        )
-        return dataset, dataset
-    held: set[int] = set()
-    for index in dict.fromkeys([first, *order]):
-        if len(held) < wanted and can_spare(index):
-            held.add(index)
-            remaining.subtract(classes[index])
-    logger.info(
-        "There is no validation split: %d of the %d images are held out for it, with seed %d. "
-        "--data.val-split names another split to use.",
-        *(len(held), len(dataset), seed),
-    )
-    return dataset.select(i for i in range(len(dataset)) if i not in held), dataset.select(sorted(held))

@@ -2,14 +2,16 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+import cv2
 import msgspec
+import numpy as np
 
-from autoassign_jax.data.dataset import Dataset, file_of
+from autoassign_jax.data.dataset import THUMBNAIL, Dataset, ImageRecord, Look, Sample, file_of, path_of
 from autoassign_jax.data.images import REMARKS, ImageFile, ImageMemoryError, cause_of
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError
@@ -25,46 +27,39 @@ class _Verdict(msgspec.Struct, array_like=True):
     """What decoding one file showed."""
 
     fingerprint: str = ""
+    thumbnail: bytes = b""
     remarks: list[str] = []
     fault: str = ""
 
 
-class Scan(NamedTuple):
-    """The outcome for one split."""
-
-    usable: Dataset
-    """The samples whose images can be read."""
-    fingerprints: dict[str, str]
-    """A hash of the pixels of each of their files, by path."""
-
-
-def scan_images(dataset: Dataset, problems: Problems) -> Scan:
-    """Decode the images of a split. What is wrong with them is added to `problems`."""
+def scan_images(dataset: Dataset, problems: Problems) -> Dataset:
+    """The samples whose images can be read, each with its `look`. What is wrong is added to `problems`."""
     verdicts = _verdicts(list(dict.fromkeys(filter(None, map(file_of, dataset)))))
-    kept, fingerprints = [], {}
-    for position, sample in enumerate(dataset):
-        # Samples without a file of their own come from records, which were checked when they were indexed.
-        file = file_of(sample)
-        if file:
-            verdict = verdicts[file]
-            if verdict.fault:
-                problems.warn("unreadable image", file.path, "", verdict.fault)
-                continue
-            for remark in verdict.remarks:
-                problems.warn(remark, file.path, "", REMARKS[remark])
-            if file.path in fingerprints:
-                message = "It is used once per entry, each time with that entry's boxes. Merge the entries."
-                problems.warn("repeated image", file.path, "", message)
-            fingerprints[file.path] = verdict.fingerprint
-        kept.append(position)
-    return Scan(dataset.select(kept), fingerprints)
+    kept, seen = [], set()
+    for sample in dataset:
+        if isinstance(sample.read_image, ImageRecord):  # it was checked when it was indexed
+            kept.append(sample)
+            continue
+        file, path = file_of(sample), path_of(sample)
+        verdict = verdicts[file] if file else _judge(sample)
+        if verdict.fault:
+            problems.warn("unreadable image", path, "", verdict.fault)
+            continue
+        for remark in verdict.remarks:
+            problems.warn(remark, path, "", REMARKS[remark])
+        if file and path in seen:
+            message = "It is used once per entry, each time with that entry's boxes. Merge the entries."
+            problems.warn("repeated image", path, "", message)
+        seen.add(path)
+        kept.append(dataclasses.replace(sample, look=Look(verdict.fingerprint, verdict.thumbnail)))
+    return dataclasses.replace(dataset, samples=kept)
 
 
 def _verdicts(files: Sequence[ImageFile]) -> dict[ImageFile, _Verdict]:
     """The verdict on each file. A good file is read only once."""
     if not files:
         return {}
-    cache = cache_directory() / "checked-images" / f"{_digest(min(file.path for file in files))}.json"
+    cache = cache_directory() / "scanned-images" / f"{_digest(min(file.path for file in files))}.json"
     known = {}
     with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
         known = msgspec.json.decode(cache.read_bytes(), type=dict[str, _Verdict])
@@ -94,14 +89,17 @@ def _judge_all(files: Sequence[ImageFile]) -> Iterator[_Verdict]:
             pool.shutdown(cancel_futures=True)
 
 
-def _judge(file: ImageFile) -> _Verdict:
+def _judge(image: ImageFile | Sample) -> _Verdict:
     try:
-        pixels, remarks = file.read()
+        pixels, remarks = image.read() if isinstance(image, ImageFile) else (image.image, [])
     except ImageMemoryError:  # leaving it out would make the training set depend on the machine
         raise
     except InputError as error:
-        return _Verdict(fault=cause_of(error, file.path))
-    return _Verdict(_digest((pixels.shape, hashlib.sha256(pixels.data).digest())), remarks)
+        return _Verdict(fault=cause_of(error, image.path if isinstance(image, ImageFile) else image.name))
+    pixels = np.ascontiguousarray(pixels)
+    small = cv2.resize(pixels, (THUMBNAIL, THUMBNAIL), interpolation=cv2.INTER_AREA)
+    fingerprint = _digest((pixels.shape, hashlib.sha256(pixels.data).digest()))
+    return _Verdict(fingerprint, cv2.cvtColor(small, cv2.COLOR_RGB2GRAY).tobytes(), remarks)
 
 
 def _stamp(file: ImageFile) -> str:

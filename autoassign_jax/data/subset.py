@@ -1,7 +1,7 @@
 """Which classes, boxes and images training uses."""
 
+import collections
 import dataclasses
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,9 +9,8 @@ from jaxtyping import Bool
 
 from autoassign_jax.config.data import DataConfig
 from autoassign_jax.data.dataset import Dataset, Sample
+from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import require
-
-logger = logging.getLogger(__name__)
 
 MIN_BOX_SIDE = 0.999
 """One pixel, less the rounding of boxes that were stored as fractions of the image."""
@@ -24,34 +23,35 @@ def is_target(sample: Sample) -> Bool[np.ndarray, " boxes"]:
     return usable[:, 0] & usable[:, 1] & (sample.areas > 0) & ~sample.crowd
 
 
-def training_subset(dataset: Dataset, config: DataConfig) -> Dataset:
-    """The images to train on. Logs what is left out, and raises `InputError` if that is all of them."""
-    kept = []
-    small = empty = unusable_boxes = 0
+def is_labelled(sample: Sample) -> bool:
+    """Whether the sample's boxes, even if there are none, say what it shows."""
+    return bool(len(sample.labels)) or not sample.is_unlabelled
+
+
+def is_background(sample: Sample) -> bool:
+    """Whether the labels say that there is no object. In a federated set they say so of some classes only."""
+    return not (len(sample.labels) or sample.is_unlabelled or sample.absent_labels is not None)
+
+
+def training_subset(dataset: Dataset, config: DataConfig, notes: list[str]) -> Dataset:
+    """The images to train on. What is left out goes into `notes`, or if that is all, into an `InputError`."""
+    kept, left_out = [], collections.defaultdict(list)
     for index, sample in enumerate(dataset):
         if min(sample.height, sample.width) < config.min_image_size:
-            small += 1
-            continue
-        targets = int(np.count_nonzero(is_target(sample)))
-        unusable_boxes += int(np.count_nonzero(~sample.crowd)) - targets
-        if targets or config.keep_empty_images:
+            left_out[f"with a side under {config.min_image_size} pixels (data.min_image_size)"].append(sample)
+        elif is_target(sample).any() or (is_background(sample) and config.keep_empty_images):
             kept.append(index)
+        elif is_background(sample):
+            left_out["without boxes (data.keep_empty_images is off)"].append(sample)
         else:
-            empty += 1
-
-    counts = {
-        "without a usable box (data.keep_empty_images keeps them)": empty,
-        f"with a side under {config.min_image_size} pixels (data.min_image_size)": small,
-    }
-    reasons = " and ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
-    if unusable_boxes:
-        logger.warning(
-            "Boxes left out of training for being under a pixel, of no area or outside their image: %d.",
-            unusable_boxes,
-        )
+            left_out["unlabelled, or without a usable box"].append(sample)
+    reasons = "; ".join(
+        f"{len(samples):,} {reason}, such as {printable(samples[0].name)}"
+        for reason, samples in left_out.items()
+    )
     require(kept, f"There is no image to train on: the training set has {reasons or 'no images'}.")
     if reasons:
-        logger.info(f"Training on {len(kept):,} of {len(dataset):,} images, leaving out {reasons}.")
+        notes.append(f"Training on {len(kept):,} of {len(dataset):,} images, leaving out {reasons}.")
     return dataset.select(kept)
 
 

@@ -1,6 +1,7 @@
 """The counts, box sizes and problems of a whole data set, for `check-data`."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -9,10 +10,22 @@ from typing import Any
 import numpy as np
 
 from autoassign_jax.config.data import DataConfig
-from autoassign_jax.data.checks import BoxTable, boxes_per_class, check_classes, check_overlap, check_split
-from autoassign_jax.data.dataset import Dataset, Problem, Sample, file_of
+from autoassign_jax.config.training import Config
+from autoassign_jax.data.checks import (
+    BoxTable,
+    boxes_per_class,
+    check_boxes,
+    check_classes,
+    check_copies,
+    readable_images,
+)
+from autoassign_jax.data.dataset import Dataset, Problem, path_of
 from autoassign_jax.data.formats.splits import STANDARD, Catalog, split_of_name
 from autoassign_jax.data.problems import Problems
+from autoassign_jax.data.recipe import Recipe
+from autoassign_jax.data.subset import is_background
+from autoassign_jax.data.unused import further_training_splits, report_unused
+from autoassign_jax.errors import InputError
 
 _PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "max": 100}
 
@@ -28,31 +41,35 @@ class Survey:
     """Each split's samples whose images can be read."""
 
 
-def survey(catalog: Catalog, split: str | None, config: DataConfig, *, finest_stride: int = 8) -> Survey:
-    """Read and check the split called `split`, or all of them."""
+def survey(catalog: Catalog, split: str | None, config: Config) -> Survey:
+    """Read and check the split called `split`, or all of them, as training with `config` would."""
     ranks = {kind: rank for rank, kind in enumerate(STANDARD)}
     names = sorted(catalog.splits, key=lambda name: ranks.get(split_of_name(name) or "", len(ranks)))
     datasets = {name: catalog.splits[name]() for name in (names if split is None else [catalog.find(split)])}
-    problems = Problems()
-    scans = {
-        name: check_split(
-            dataset,
-            config,
-            problems,
-            name=f"the split {name!r}",
-            is_training=len(catalog.splits) == 1 or split_of_name(name) == "train",
-            finest_stride=finest_stride,
-        )
-        for name, dataset in datasets.items()
-    }
-    usable = {name: scan.usable for name, scan in scans.items()}
-    check_overlap(scans, problems)
-    trained = catalog.of_kind("train") or catalog.of_kind("trainval")
+    problems, usable, whole = Problems(), {}, []
+    for name, dataset in datasets.items():
+        own = Problems()
+        usable[name] = readable_images(dataset, own, name=f"the split {name!r}")
+        problems += own
+        whole += [name] * all(problem.kind != "too many unreadable images" for problem in own)
+    trained = [name for name in _trained_splits(catalog) if name in usable]
+    recipe = Recipe(config)
+    recipe.fit_sizes(usable[(trained or list(usable))[0]])
+    config = recipe.config
+    for name in whole:
+        is_training = len(catalog.splits) == 1 or split_of_name(name) == "train"
+        check_boxes(usable[name], config, problems, name=f"the split {name!r}", is_training=is_training)
+    for pair in itertools.combinations(usable, 2):
+        _check_apart(pair, usable, problems)
     for train, val in itertools.product(trained, catalog.of_kind("val")):
-        if train in usable and val in usable:
+        if val in usable and train != val:
             check_classes(usable[train], usable[val], problems)
+    if split is None:
+        used = [*trained, *catalog.of_kind("val")] if trained else list(datasets)
+        further = further_training_splits(catalog, used).values()
+        report_unused(catalog, [*(datasets[name] for name in used), *further], problems)
     for name, dataset in usable.items():
-        _report_images_without_boxes(dataset, split_of_name(name), config, problems)
+        _report_images_without_boxes(dataset, split_of_name(name), config.data, problems)
     distinct = _without_overlap(datasets)
     figures = {
         "path": str(catalog.path),
@@ -60,39 +77,54 @@ def survey(catalog: Catalog, split: str | None, config: DataConfig, *, finest_st
         **_counts(distinct),
         "class_names": list(dict.fromkeys(name for d in datasets.values() for name in d.class_names)),
         "splits": {name: _counts([dataset]) for name, dataset in datasets.items()},
-        "box_sides": _box_sides(distinct, config),
+        "box_sides": _box_sides(distinct, config.data, config.decode.tile),
     }
     return Survey(figures, list(dict.fromkeys(problems)), usable)
+
+
+def _trained_splits(catalog: Catalog) -> list[str]:
+    with contextlib.suppress(InputError):  # training will ask which
+        return [catalog.training_split()]
+    return []
+
+
+def _check_apart(pair: tuple[str, str], splits: dict[str, Dataset], problems: Problems) -> None:
+    """Some splits are made of others, as trainval is, or are two lists of the same files."""
+    kinds, (first, second) = list(map(split_of_name, pair)), (splits[name] for name in pair)
+    if "trainval" in kinds and "test" not in kinds:
+        return
+    if None in kinds or kinds[0] == kinds[1]:
+        shared = set(map(path_of, first))
+        second = second.select(at for at, sample in enumerate(second) if path_of(sample) not in shared)
+    check_copies(first, second, problems, names=pair)
 
 
 def _report_images_without_boxes(
     dataset: Dataset, kind: str | None, config: DataConfig, problems: Problems
 ) -> None:
-    if kind in ("val", "test"):
-        fate = "It is used in evaluation, where every detection in it counts as false."
-    elif config.keep_empty_images:
-        fate = "It is used in training, as background."
-    else:
-        fate = "It is not used in training. To train on it as background, set --data.keep-empty-images."
     for sample in dataset:
-        if not len(sample.labels):
-            problems.warn("image without boxes", _path_of(sample), "", fate)
+        if len(sample.labels):
+            continue
+        if kind in ("val", "test"):
+            fate = "It is used in evaluation, where every detection in it counts as false."
+        elif not is_background(sample):
+            fate = "It is not used in training, since it may show objects that have no box."
+        elif config.keep_empty_images:
+            fate = "It is used in training, as background."
+        else:
+            fate = "It is not used in training. To train on it as background, set --data.keep-empty-images."
+        problems.warn("image without boxes", path_of(sample), "", fate)
 
 
 def _without_overlap(datasets: dict[str, Dataset]) -> list[Dataset]:
     """The splits, where an extra one such as trainval keeps only the images that no earlier one has."""
     distinct, seen = [], set()
     for name, dataset in datasets.items():
-        paths = list(map(_path_of, dataset))
+        paths = list(map(path_of, dataset))
         is_extra = split_of_name(name) not in STANDARD
         distinct.append(dataset.select(i for i, path in enumerate(paths) if not (is_extra and path in seen)))
         seen.update(paths)
     return distinct
-
-
-def _path_of(sample: Sample) -> str:
-    file = file_of(sample)
-    return file.path if file else sample.name
 
 
 def _counts(datasets: Sequence[Dataset]) -> dict[str, Any]:
@@ -107,9 +139,11 @@ def _counts(datasets: Sequence[Dataset]) -> dict[str, Any]:
     }
 
 
-def _box_sides(datasets: Sequence[Dataset], config: DataConfig) -> dict[str, dict[str, float]]:
+def _box_sides(
+    datasets: Sequence[Dataset], config: DataConfig, tile: int | None
+) -> dict[str, dict[str, float]]:
     """Percentiles of the square root of the boxes' areas, in the files' pixels and in the network's."""
-    tables = [BoxTable.of(dataset, config.resize) for dataset in datasets]
+    tables = [BoxTable.of(dataset, config.resize, tile) for dataset in datasets]
     sides = {}
     for view in ("annotated", "resized"):
         boxes = np.concatenate([np.zeros((0, 4)), *(getattr(table, view) for table in tables)])

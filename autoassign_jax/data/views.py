@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from autoassign_jax.data.augment import Example, cropped, random_zoom, reoriented, resized
 from autoassign_jax.data.plan import BatchPlan
@@ -51,23 +53,32 @@ class Views:
         return self._cache.get(key) or self._compute(key, self._extract)
 
     def _compute(self, key: tuple[int, int], extract: Extract) -> View:
-        longest = max(CACHED_SIDE, self._plan.canvas)
-
-        def kept_side(side: int) -> int:
-            return SIDE_MULTIPLE * max(1, round(min(side, longest) / SIDE_MULTIPLE))
-
-        rng = np.random.default_rng(np.random.SeedSequence(self._plan.seed, spawn_key=(_VIEW_STREAM, *key)))
-        example = self._zoomed(key[0], rng, kept_side)
-        features = extract(example.image)
-        view, size = View(example, features), example.image.nbytes + features.nbytes
+        """The view of `key`. While there is room, those of the next images are computed along with it."""
+        index, number = key
+        count = extract.batch_size if self._room >= 0 else 1
+        batch = range(index - index % count, min(index - index % count + count, len(self._plan.dataset)))
+        keys = [(other, number) for other in batch]
+        examples = [self._fixed_example(key) for key in keys]
+        views = dict(
+            zip(keys, map(View, examples, extract.compute([x.image for x in examples])), strict=True)
+        )
         with self._lock:
-            if 0 <= self._room < size:
-                logger.warning("The feature cache is full, which slows training. Raise --data.cache-gib.")
-            if key not in self._cache:
-                self._room -= size
-            if self._room >= 0:
-                self._cache[key] = view
-        return view
+            for own, view in views.items():
+                self._keep(own, view)
+        return views[key]
+
+    def _fixed_example(self, key: tuple[int, int]) -> Example:
+        rng = np.random.default_rng(np.random.SeedSequence(self._plan.seed, spawn_key=(_VIEW_STREAM, *key)))
+        return self._zoomed(key[0], rng, lambda side: int(cached_sides(side, self._plan.canvas)))
+
+    def _keep(self, key: tuple[int, int], view: View) -> None:
+        assert view.features is not None
+        size = 0 if key in self._cache else view.example.image.nbytes + view.features.nbytes
+        if 0 <= self._room < size:
+            logger.warning("The feature cache is full, which slows training. Raise --data.cache-gib.")
+        self._room -= size
+        if self._room >= 0:
+            self._cache[key] = view
 
     def _zoomed(self, index: int, rng: np.random.Generator, kept_side: Callable[[int], int]) -> Example:
         """The image at a random zoom, cropped or padded to the sides that `kept_side` gives for its own."""
@@ -83,6 +94,12 @@ class Views:
         upright, example = example, reoriented(example, config.augment, rng)
         is_turned = example.image.shape != upright.image.shape
         return _padded(example, (shape[1], shape[0]) if is_turned else (shape[0], shape[1]))
+
+
+def cached_sides(sides: ArrayLike, canvas: int) -> Int[np.ndarray, "..."]:
+    """The sides that a cached view gets, for those of the zoomed image."""
+    multiples = np.round(np.minimum(sides, max(CACHED_SIDE, canvas)) / SIDE_MULTIPLE).astype(int)
+    return SIDE_MULTIPLE * np.maximum(multiples, 1)
 
 
 def crop_corner(example: Example, shape: Shape, rng: np.random.Generator, *, step: int = 1) -> Shape:

@@ -2,44 +2,96 @@
 
 import dataclasses
 import hashlib
+import logging
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from autoassign_jax.config.data import DataConfig
 from autoassign_jax.config.training import Config
-from autoassign_jax.data.checks import check_for_training, finest_stride_of
-from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.data.open import hold_out, open_splits, share_classes
+from autoassign_jax.data.checks import check_boxes, check_classes, check_copies, readable_images
+from autoassign_jax.data.dataset import Dataset, path_of
+from autoassign_jax.data.holdout import Side, hold_out
+from autoassign_jax.data.open import Splits, open_splits, share_classes
+from autoassign_jax.data.problems import Problems, raise_errors, summarize
+from autoassign_jax.data.scan import scan_images
 from autoassign_jax.data.scenes import generate_scenes
-from autoassign_jax.data.subset import training_subset, with_classes
+from autoassign_jax.data.subset import is_labelled, training_subset, with_classes
 from autoassign_jax.data.tfds.default import ensure_coco, has_local_coco
 from autoassign_jax.errors import require
 from autoassign_jax.remote import is_url
 
+logger = logging.getLogger(__name__)
+
 TRAINING_SCENES, VALIDATION_SCENES = 2048, 128
 
 
-def load_datasets(
-    config: Config, train: Dataset | None = None, val: Dataset | None = None
-) -> tuple[Dataset, Dataset]:
-    """The training and the validation set. Those that are given take the place of the config's."""
-    data = config.data
+class RunData(NamedTuple):
+    """The images of one run."""
+
+    train: Dataset
+    val: Dataset
+    digest: str
+    sides: dict[str, Side]
+    """By fingerprint, the side of each image of this run, and of the runs that it goes on from."""
+    problems: Problems
+    notes: list[str]
+    """What was done to choose them, for the log."""
+    is_corrected: bool = False
+    """Whether the run began on these very files, which were then read wrongly."""
+
+
+def load_splits(config: DataConfig, train: Dataset | None, val: Dataset | None) -> Splits:
+    """The readable images, with the classes in use. Sets that are given take the place of the config's."""
+    train, val, test, problems = given_splits(config, train, val, _open)
+    is_one_set = val is train
+    if val is not None:
+        train, val = share_classes(train, val)
+        train, val = train[: config.max_train_images], val[: config.max_val_images]
+
+    def usable(dataset: Dataset, name: str) -> Dataset:
+        dataset = with_classes(dataset, config.classes) if config.classes else dataset
+        return readable_images(dataset, problems, name=name)
+
+    train = usable(train, "the training set")
+    if val is not None:
+        val = usable(val, "the validation set")
+        val = train if is_one_set and len(val) == len(train) else val
+    raise_errors(problems)
+    return Splits(train, val, test and scan_images(test, Problems()), problems)
+
+
+def given_splits(
+    config: DataConfig, train: Dataset | None, val: Dataset | None, read: Callable[[DataConfig], Splits]
+) -> Splits:
+    """The sets that are given, and else those that the config names, which `read` opens."""
     for name, given in (("train_data", train), ("val_data", val)):
         require(
             given is None or (isinstance(given, Dataset) and len(given)),
             f"{name} must be a Dataset with images in it, as open_dataset and Dataset.from_arrays give.",
         )
-    if train is None:
-        train, named_val = _named_by(data, seed=config.seed)
-        val = named_val if val is None else val
-    elif val is None:
-        train, val = hold_out(train, data.val_fraction, config.seed)
-    train, val = share_classes(train, val)
-    if data.classes:
-        train, val = with_classes(train, data.classes), with_classes(val, data.classes)
-    if data.max_train_images or data.max_val_images:
-        train, val = train[: data.max_train_images], val[: data.max_val_images]
-    return train, val
+    if train is not None:
+        return Splits(train, val, None, Problems())
+    if config.path is None and config.default == "scenes":
+        train = generate_scenes(config.max_train_images or TRAINING_SCENES, seed=1)
+        val = val or generate_scenes(config.max_val_images or VALIDATION_SCENES, seed=2)
+        return Splits(train, val, None, Problems())
+    splits = read(config)
+    return splits._replace(val=val or splits.val)
+
+
+def data_path(config: DataConfig) -> str:
+    """Where the config's data lies. COCO is fetched if it is the default and not there yet."""
+    require(
+        config.path or config.default == "coco",
+        "This config has no data of its own. Give yours: --data PATH.",
+    )
+    return config.path or str(ensure_coco())
+
+
+def _open(config: DataConfig) -> Splits:
+    return open_splits(dataclasses.replace(config, path=data_path(config)))
 
 
 def is_fetched(config: DataConfig) -> bool:
@@ -49,20 +101,77 @@ def is_fetched(config: DataConfig) -> bool:
     return is_url(config.path)
 
 
-def usable_datasets(config: Config, train: Dataset, val: Dataset) -> tuple[Dataset, Dataset]:
-    """Both sets, checked, and with only the images that each can use."""
-    train, val = check_for_training(train, val, config.data, finest_stride=finest_stride_of(config))
-    return training_subset(train, config.data), val
+def select_images(splits: Splits, config: Config, earlier: Mapping[str, Side]) -> RunData:
+    """Split the images so that the AP is honest. `earlier` has the sides that an earlier run gave them."""
+    train, val, test, _ = splits
+    problems, notes = Problems(splits.problems), []
+    if test is not None:
+        train = _apart(train, test, problems, "test") or train
+    if val is not None and val is not splits.train:
+        apart = _apart(train, val, problems, "val")
+        if apart:
+            train = apart
+        else:
+            notes.append("The validation split holds the very images of the training split.")
+            val = None
+    if val is None:
+        train, val = _held_out(train, config, earlier, notes)
+    if val is train or val is splits.train:
+        val = splits.val or val
+        message = "No other labelled images are there, so the AP says nothing about new images."
+        problems.warn("training images are evaluated", "the validation set", "", message)
+    else:
+        for sample in val:
+            if sample.look and earlier.get(sample.look.fingerprint) == "train":
+                message = "The weights that this run starts from were trained on it, which flatters the AP."
+                problems.warn("validation image of earlier training", path_of(sample), "", message)
+    sides = sides_of(train, val) | {key: side for key, side in earlier.items() if side == "train"}
+    train, val = train[: config.data.max_train_images], val[: config.data.max_val_images]
+    used = training_subset(train, config.data, notes)
+    return RunData(used, val, data_digest(used, val), {**earlier, **sides}, problems, notes)
 
 
-def _named_by(config: DataConfig, *, seed: int) -> tuple[Dataset, Dataset]:
-    if config.path is None and config.default == "scenes":
-        train = generate_scenes(config.max_train_images or TRAINING_SCENES, seed=1)
-        return train, generate_scenes(config.max_val_images or VALIDATION_SCENES, seed=2)
-    if config.path is None:
-        require(config.default == "coco", "This config has no data of its own. Give yours: --data PATH.")
-        config = dataclasses.replace(config, path=str(ensure_coco()))
-    return open_splits(config, seed=seed)
+def _apart(train: Dataset, other: Dataset, problems: Problems, name: str) -> Dataset | None:
+    """`train` without the images of another split, or None if that is no other split at all."""
+    found = Problems()
+    apart = check_copies(train, other, found, names=("train", name))
+    if apart is not train and not any(len(sample.labels) for sample in apart):
+        return None
+    problems += found
+    return apart
+
+
+def _held_out(
+    dataset: Dataset, config: Config, earlier: Mapping[str, Side], notes: list[str]
+) -> tuple[Dataset, Dataset]:
+    labelled = [at for at, sample in enumerate(dataset) if is_labelled(sample)]
+    positions = hold_out(dataset.select(labelled), config.data.val_fraction, config.seed, earlier)
+    held = {labelled[at] for at in positions}
+    if not held:
+        return dataset, dataset
+    notes.append(
+        f"There is no validation split: {len(held):,} of the {len(dataset):,} images are held out for it, "
+        f"with seed {config.seed}. --data.val-split names another split to use."
+    )
+    return dataset.select(at for at in range(len(dataset)) if at not in held), dataset.select(sorted(held))
+
+
+def report_on(data: RunData, config: Config) -> None:
+    """Check the boxes for this config. Errors raise `InputError`, and the rest is logged."""
+    problems = Problems(data.problems)
+    check_boxes(data.train, config, problems, name="the training set", is_training=True)
+    check_boxes(data.val, config, problems, name="the validation set", is_training=False)
+    check_classes(data.train, data.val, problems)
+    raise_errors(problems)
+    for note in data.notes:
+        logger.info("%s", note)
+    for paragraph in summarize(problems):
+        logger.warning("%s", paragraph)
+
+
+def sides_of(train: Dataset, val: Dataset) -> dict[str, Side]:
+    sets: dict[Side, Dataset] = {"val": val, "train": train}
+    return {sample.look.fingerprint: side for side in sets for sample in sets[side] if sample.look}
 
 
 def data_digest(*datasets: Dataset) -> str:

@@ -106,7 +106,8 @@ def _load_backbone(model: AutoAssign, pretrained: Tensors) -> None:
 
 def _kept_architecture(trained: ModelConfig, wanted: ModelConfig) -> ModelConfig:
     """The trained detector's, but for what only concerns the training that follows."""
-    if (trained.strides, trained.point_offset) != (wanted.strides, wanted.point_offset):
+    grids = [(config.strides, config.point_offset) for config in (wanted, trained, ModelConfig())]
+    if grids[0] not in grids[1:]:
         logger.warning(
             "The detector keeps its strides %s and its point offset %g, in place of the config's.",
             trained.strides,
@@ -116,6 +117,8 @@ def _kept_architecture(trained: ModelConfig, wanted: ModelConfig) -> ModelConfig
         "num_classes": wanted.num_classes,
         "backbone.frozen_stages": wanted.backbone.frozen_stages,
         "backbone.vit.trained_blocks": wanted.backbone.vit.trained_blocks,
+        "dtype": wanted.dtype,
+        "convolution": wanted.convolution,
         "matmul_precision": wanted.matmul_precision,
         "head_init_std": wanted.head_init_std,
         "initial_class_probability": wanted.initial_class_probability,

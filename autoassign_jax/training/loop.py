@@ -11,8 +11,9 @@ from autoassign_jax.training.collectives import is_leader
 from autoassign_jax.training.compiled_step import CompiledStep
 from autoassign_jax.training.memory import recovering
 from autoassign_jax.training.monitor import Monitor
+from autoassign_jax.training.opening import IfTaken, open_run
 from autoassign_jax.training.outputs import TrainResult
-from autoassign_jax.training.run import Run, open_run
+from autoassign_jax.training.run import Run
 from autoassign_jax.training.signals import StopRequest, stop
 
 Callback = Callable[[int, dict[str, Any]], object]
@@ -24,6 +25,7 @@ def train(
     train_data: Dataset | None = None,
     val_data: Dataset | None = None,
     callbacks: Iterable[Callback] = (),
+    if_taken: IfTaken = "refuse",
 ) -> TrainResult:
     """Train, evaluate and save a detector in the folder `config.out`. To resume a run, call it again.
 
@@ -33,6 +35,8 @@ def train(
         val_data: The validation set. With `train_data` alone, `config.data.val_fraction` is held out.
         callbacks: Functions that are called as `callback(step, metrics)` for each line of metrics.jsonl,
             with the losses and, after an evaluation, the AP. With several hosts, only the first calls them.
+        if_taken: What to do if the folder holds another run: "refuse", take a "new_folder" with a number, or
+            "continue" a finished run with more steps on other images, as `--resume` does.
 
     Returns:
         The run folder, and the metrics of the saved model.
@@ -51,7 +55,7 @@ def train(
     """
     listed = list(callbacks) if isinstance(callbacks, Iterable) else [None]
     require(all(map(callable, listed)), "callbacks must be a list of functions that take (step, metrics).")
-    with open_run(config, train_data, val_data) as run:
+    with open_run(config, train_data, val_data, if_taken=if_taken) as run:
         # If memory runs out, the loop starts again from the last checkpoint with a step that needs less.
         return recovering(functools.partial(training_loop, run, callbacks=listed), run.first_step())
 

@@ -5,34 +5,29 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Generator, Iterator
-from pathlib import Path
+from collections.abc import Generator
 
 import jax
 
-from autoassign_jax.config.records import to_record, with_fields
+from autoassign_jax.config.records import to_record
 from autoassign_jax.config.training import Config
-from autoassign_jax.data.corrections import corrections
-from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.loader import train_batches
 from autoassign_jax.data.plan import BatchPlan
-from autoassign_jax.errors import TrainingError, require
+from autoassign_jax.errors import require
 from autoassign_jax.models.tensors import Tensors, tensors_of
 from autoassign_jax.progress import spinner
-from autoassign_jax.remote import Place, place
+from autoassign_jax.remote import Place
 from autoassign_jax.structures import Batch
 from autoassign_jax.training import run_folder
 from autoassign_jax.training.checkpoints import Checkpoint, Checkpoints, Progress
 from autoassign_jax.training.collectives import from_leader, gather, is_leader
 from autoassign_jax.training.compiled_step import CompiledStep
-from autoassign_jax.training.datasets import data_digest, is_fetched, load_datasets, usable_datasets
-from autoassign_jax.training.features import caches_features, feature_extractor
-from autoassign_jax.training.handover import bring_run_to_leader
-from autoassign_jax.training.hosts import check_same_everywhere, join_hosts, training_devices
-from autoassign_jax.training.initial import build_model, rehearse
+from autoassign_jax.training.datasets import RunData
+from autoassign_jax.training.features import ACCELERATOR_BATCH, caches_features, feature_extractor
+from autoassign_jax.training.hosts import training_devices
+from autoassign_jax.training.initial import build_model
 from autoassign_jax.training.memory import fitted, preferred_plan
 from autoassign_jax.training.outputs import TrainResult, write_evaluation, write_pictures
-from autoassign_jax.training.recipe import fitted_to, open_fields
 from autoassign_jax.training.schedule import Schedule
 from autoassign_jax.training.signals import StopRequest
 from autoassign_jax.training.state import TrainState, to_stored
@@ -44,27 +39,24 @@ logger = logging.getLogger(__name__)
 
 
 class Run:
-    """All that the loop works with. Making one checks the input, and compiles nothing."""
+    """All that the loop works with. Making one compiles nothing."""
 
-    def __init__(self, config: Config, folder: Place, train: Dataset, val: Dataset) -> None:
-        self.config, self.folder, self._val = config, folder, val
+    def __init__(
+        self, config: Config, folder: Place, data: RunData, start: Checkpoint, change: run_folder.RunChange
+    ) -> None:
+        self.config, self.folder, self._data, self._val = config, folder, data, data.val
         self.plan = BatchPlan(
-            train, config.data, batch_size=config.batch_size, seed=config.seed, tile=config.decode.tile
+            data.train, config.data, batch_size=config.batch_size, seed=config.seed, tile=config.decode.tile
         )
         self.schedule = Schedule.of(config, self.plan.steps_per_epoch)
         self.plan.total_steps = self.schedule.total_steps
         self.checkpoints = Checkpoints(folder / "checkpoints", keep=config.runtime.keep_checkpoints)
         self._devices = training_devices(config.batch_size)
-        digest = data_digest(train, val)
-        check_same_everywhere(config, digest)
-        data = run_folder.RunData(digest, val.class_names, lambda: corrections(train, val))
-        change = from_leader(lambda: run_folder.check_same_run(folder, config, data))
-        self._unplaced: Tensors | None
-        self.progress, self._unplaced = from_leader(self._last_good)
+        self.progress = start.progress
+        self._unplaced: Tensors | None = start.arrays
         self._architecture = stored_architecture(self.progress.architecture, config.model)
         self.is_cached = caches_features(self.config, self._architecture)
         self._accept(change)
-        from_leader(lambda: run_folder.record_run(folder, config, data, change))
         self._evaluated: Evaluated | None = None
         self._saved_at = time.monotonic()
 
@@ -95,7 +87,10 @@ class Run:
     def last_good_state(self, step: CompiledStep) -> TrainState:
         """The newest intact checkpoint, or else the initial weights, on the devices."""
         if self._unplaced is None:
-            self.progress, self._unplaced = from_leader(self._last_good)
+            from_leader(self.checkpoints.wait)
+            self.progress, self._unplaced = from_leader(
+                lambda: starting_point(self.config, self.folder, self._data)
+            )
         arrays, self._unplaced, self._evaluated = self._unplaced, None, None
         memory = dataclasses.asdict(step.memory)
         self.progress = dataclasses.replace(self.progress, memory=memory, setting=self._setting())
@@ -108,7 +103,10 @@ class Run:
     def batches(self, state: TrainState) -> contextlib.closing[Generator[Batch, None, None]]:
         """This host's rows of the remaining steps' batches."""
         hosts = {"host_index": jax.process_index(), "host_count": jax.process_count()}
-        extract = feature_extractor(self._architecture, state) if self.is_cached else None
+        views_at_once = 1 if self._devices[0].platform == "cpu" else ACCELERATOR_BATCH
+        extract = (
+            feature_extractor(self._architecture, state, batch_size=views_at_once) if self.is_cached else None
+        )
         batches = train_batches(self.plan, start_step=self.progress.step, extract=extract, **hosts)
         return contextlib.closing(batches)
 
@@ -153,6 +151,7 @@ class Run:
         result = self._evaluated or validate(state, kept_step, self._architecture, self._val, self.config)
         if not is_written:
             from_leader(lambda: write_evaluation(self.folder, result, with_model=True))
+        from_leader(lambda: run_folder.mark_finished(self.folder))
         from_leader(lambda: write_pictures(self.folder, result, self._val, report=self.config.runtime.report))
         return TrainResult(folder=self.folder, metrics=result.evaluation.metrics)
 
@@ -175,14 +174,6 @@ class Run:
         if change.has_other_data:  # the AP so far is that of other labels
             self.progress = dataclasses.replace(self.progress, best_step=None, best_ap=None)
 
-    def _last_good(self) -> Checkpoint:
-        checkpoint = self.checkpoints.newest()
-        if checkpoint:
-            logger.info("Resuming from the checkpoint of step %d.", checkpoint.progress.step)
-            return checkpoint
-        model = build_model(self.config, self._val.class_names)
-        return Checkpoint(Progress(architecture=to_record(model.config)), tensors_of(model))
-
     def _is_checkpoint_due(self) -> bool:
         return time.monotonic() - self._saved_at >= 60 * self.config.runtime.checkpoint_minutes
 
@@ -192,48 +183,11 @@ class Run:
         return devices | {name: getattr(self.config.runtime, name) for name in wishes}
 
 
-@contextlib.contextmanager
-def open_run(config: Config, train: Dataset | None = None, val: Dataset | None = None) -> Iterator[Run]:
-    """The run of `config`, with its folder locked until the last checkpoint is complete."""
-    require(isinstance(config, Config), f"train takes a Config, not {config!r}. load_config reads one.")
-    to_record(config)  # refuses a function that cannot be stored
-    join_hosts(config.runtime)
-    folder = place(config.out)
-    folder = folder.absolute() if isinstance(folder, Path) else folder
-    with contextlib.ExitStack() as stack:
-        from_leader(lambda: stack.enter_context(run_folder.claimed(folder)))
-        try:
-            bring_run_to_leader(folder)
-            if train is None and is_fetched(config.data):
-                _check_before_fetching(config, folder)
-            train, val = load_datasets(config, train, val)
-            if config.auto:
-                config = _with_choices(config, folder, train, val)
-            run = Run(config, folder, *usable_datasets(config, train, val))
-            stack.callback(run.checkpoints.wait)
-            yield run
-        except OSError as error:
-            raise TrainingError(
-                f"The run in {folder} cannot continue: {error}. Its checkpoints are intact. If the disk is "
-                "full, make room; the same command then resumes."
-            ) from error
-
-
-def _check_before_fetching(config: Config, folder: Place) -> None:
-    """What can be refused without the data is refused before a download of many gigabytes."""
-    training_devices(config.batch_size)
-    check_same_everywhere(config, "")
-    stored = from_leader(lambda: run_folder.fields_under_way(folder))
-    if stored is None:
-        from_leader(lambda: rehearse(config))
-    else:
-        chosen = with_fields(config, {name: stored[name] for name in open_fields(config)})
-        from_leader(lambda: run_folder.check_same_run(folder, chosen, None))
-
-
-def _with_choices(config: Config, folder: Place, train: Dataset, val: Dataset) -> Config:
-    """A run that is under way keeps the choices that it began with, whatever today's rules would say."""
-    stored = from_leader(lambda: run_folder.fields_under_way(folder))
-    if stored is None:
-        return fitted_to(config, train, val)
-    return with_fields(config, {name: stored[name] for name in open_fields(config)})
+def starting_point(config: Config, folder: Place, data: RunData) -> Checkpoint:
+    """The newest intact checkpoint, or else the initial weights."""
+    checkpoint = Checkpoints(folder / "checkpoints", keep=config.runtime.keep_checkpoints).newest()
+    if checkpoint:
+        logger.info("Resuming from the checkpoint of step %d.", checkpoint.progress.step)
+        return checkpoint
+    model = build_model(config, data.val.class_names)
+    return Checkpoint(Progress(architecture=to_record(model.config)), tensors_of(model))

@@ -3,25 +3,25 @@
 import contextlib
 import importlib.metadata
 import json
-import logging
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
+import msgspec
 
 from autoassign_jax.config.records import flatten, to_record
 from autoassign_jax.config.stored import FORMAT_VERSION, RUN_RECORD, read_run_record, stored_fields
 from autoassign_jax.config.training import Config
-from autoassign_jax.errors import InputError, require
+from autoassign_jax.data.holdout import Side
+from autoassign_jax.errors import InputError
 from autoassign_jax.files import locked, write_text
 from autoassign_jax.remote import Place
+from autoassign_jax.training.datasets import RunData
 from autoassign_jax.training.history import read_history
-from autoassign_jax.training.outputs import PICTURE
+from autoassign_jax.training.migrations import upgraded_record
 from autoassign_jax.weights.folder import INDEX
-
-logger = logging.getLogger(__name__)
 
 _RESULTS = (
     "checkpoints",
@@ -38,6 +38,13 @@ _LENGTH = ("schedule.steps", "schedule.epochs", "schedule.min_steps", "schedule.
 _LOCK = ".lock"
 _NEW_RUN = "Choose another --out for a new run"
 _LIBRARIES = ("autoassign-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_SPLIT = "split.json"
+SELECTION = 2
+"""The version of the rules that choose a run's images. A run keeps the one that it began with."""
+
+
+class FolderTaken(InputError):
+    """The folder holds something other than this run."""
 
 
 @contextlib.contextmanager
@@ -53,7 +60,7 @@ def claimed(folder: Place) -> Iterator[None]:
                 write_text(folder / _LOCK, "")  # only to hear now if it cannot be written
                 (folder / _LOCK).unlink()
         except filelock.Timeout:
-            raise InputError(
+            raise FolderTaken(
                 f"Another process is training in {folder}. Stop it, or choose another --out."
             ) from None
         except OSError as error:
@@ -70,46 +77,42 @@ def _remove_if_unused(folder: Path) -> None:
         folder.rmdir()
 
 
-class RunData(NamedTuple):
-    """What a run's record holds about its data."""
+class _Split(msgspec.Struct):
+    """The names of a run's images, and the sides that later runs keep."""
 
-    digest: str
-    class_names: tuple[str, ...]
-    corrections: Callable[[], list[str]]
-    """Tells why version 0.1.0 may have read other labels from the same files."""
+    train: list[str]
+    val: list[str]
+    sides: dict[str, Side]
 
 
 class RunChange(NamedTuple):
-    """How a run that is under way may differ from its record."""
+    """How a finished run may differ from its record."""
 
     is_longer: bool = False
     has_other_data: bool = False
 
 
-def check_same_run(folder: Place, config: Config, data: RunData | None) -> RunChange:
-    """Raise `InputError` unless the folder is unused, or holds this very run. Its data may have moved.
+def check_same_run(
+    folder: Place, record: dict[str, Any], config: Config, data: RunData | None, allowed: RunChange
+) -> RunChange:
+    """Raise `FolderTaken` unless the folder holds this very run, but for `allowed`. Its data may have moved.
 
-    A finished run may get more steps, and with them other images of the same classes. Without `data`, only
-    the config is compared.
+    Without `data`, only the config is compared.
     """
-    record = _record_under_way(folder)
-    if record is None:
-        return RunChange()
-    require(
-        (folder / "checkpoints").exists() or not (folder / "model").exists(),
-        f"{folder} holds a trained model, but no checkpoints to resume from. {_NEW_RUN}, with --init-from "
-        f"{folder} to start from that model.",
-    )
-    data = data or RunData(record["data_digest"], class_names_of(folder) or (), list)
-    before, same_data = stored_fields(record), record["data_digest"] == data.digest
-    now = dict(flatten(to_record(config)))
+    if (folder / "model").exists() and not (folder / "checkpoints").exists():
+        raise FolderTaken(
+            f"{folder} holds a trained model, but no checkpoints to resume from. {_NEW_RUN}, with "
+            f"--init-from {folder} to start from that model."
+        )
+    before, now, is_finished = stored_fields(record), dict(flatten(to_record(config))), _is_finished(record)
     changed = [name for name in now if now[name] != before[name] and not name.startswith(_MAY_CHANGE)]
-    is_longer = is_finished(folder) and any(name in _LENGTH for name in changed)
+    is_longer = allowed.is_longer and is_finished and any(name in _LENGTH for name in changed)
     if is_longer:
         changed = [name for name in changed if name not in _LENGTH]
-    corrections = [] if same_data or "class_names" in record else data.corrections()
-    same_classes = class_names_of(folder) == data.class_names
-    data_fits = same_data or bool(corrections) or (is_longer and same_classes)
+    same_data = data is None or (record["data_digest"] == data.digest and _has_same_pixels(folder, data))
+    has_same_classes = data is None or class_names_of(folder) in (None, data.val.class_names)
+    may_differ = (data and data.is_corrected) or (is_longer and allowed.has_other_data)
+    data_fits = same_data or (may_differ and has_same_classes)
 
     differences = [
         f"  {name}: {before[name]!r} there, {now[name]!r} now"
@@ -118,40 +121,42 @@ def check_same_run(folder: Place, config: Config, data: RunData | None) -> RunCh
     ]
     if not differences and not data_fits:
         differences = ["  the data: its images, boxes or classes have changed, or which images can be read"]
-    longer = "To train it further, also on more images, give more --steps. " if is_finished(folder) else ""
-    require(
-        not differences,
-        "\n".join(
-            [
-                f"{folder} holds another run:",
-                *differences,
-                f"To resume it, undo the change, or run: autoassign train --resume {folder}. {longer}"
-                f"{_NEW_RUN}, with --init-from {folder} to start from this one's weights.",
-            ]
-        ),
-    )
-    if corrections:
-        logger.warning(
-            "The release that began this run read its labels wrongly (%s). It resumes on the corrected ones.",
-            ", ".join(corrections),
+    if differences:
+        resume = f"autoassign train --resume {folder}"
+        advice = (
+            f"To train it further, also on more images, run: {resume} --steps N --data PATH."
+            if is_finished
+            else f"To resume it, undo the change, or run: {resume}."
         )
+        new_run = f"{_NEW_RUN}, with --init-from {folder} to start from this one's weights."
+        raise FolderTaken("\n".join([f"{folder} holds another run:", *differences, f"{advice} {new_run}"]))
     return RunChange(is_longer, has_other_data=not same_data)
 
 
-def record_run(folder: Place, config: Config, data: RunData, change: RunChange) -> None:
-    """Write config.json, unless a run is under way and has not changed."""
+def _has_same_pixels(folder: Place, data: RunData) -> bool:
+    """Other photos can have the same boxes. One is enough, since decoders may differ between machines."""
+    stored = stored_sides(folder)
+    looks = [sample.look for sample in data.train if sample.look]
+    return not (stored and looks) or any(look.fingerprint in stored for look in looks)
+
+
+def record_run(
+    folder: Place, config: Config, data: RunData, *, status: str = "running", selection: int = SELECTION
+) -> None:
+    """Write config.json, and the side of each image."""
+    split = _Split([sample.name for sample in data.train], [sample.name for sample in data.val], data.sides)
+    write_text(folder / _SPLIT, json.dumps(msgspec.to_builtins(split), indent=1) + "\n")
     record: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
+        "status": status,
         "config": to_record(config),
+        "selection": selection,
         "data_digest": data.digest,
-        "class_names": list(data.class_names),
+        "class_names": list(data.val.class_names),
         "working_directory": str(Path.cwd()),
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES},
     }
-    if _is_unused(folder) or any(change):
-        write_text(folder / RUN_RECORD, json.dumps(record, indent=2) + "\n")
-    if change.is_longer:
-        (folder / PICTURE).unlink(missing_ok=True)
+    _write_record(folder, record)
     # The folder of checkpoints is made now, so that its absence means that it was deleted.
     if isinstance(folder, Path):
         (folder / "checkpoints").mkdir(exist_ok=True)
@@ -159,23 +164,31 @@ def record_run(folder: Place, config: Config, data: RunData, change: RunChange) 
         write_text(folder / "checkpoints" / ".keep", "")
 
 
-def stored_identity(folder: Place) -> dict[str, Any]:
-    """What all copies of one run have in common, however far each has come."""
-    fields = stored_fields(read_run_record(folder / RUN_RECORD, _NEW_RUN))
-    return {
-        name: x for name, x in fields.items() if not name.startswith(_MAY_CHANGE + _DATA_PLACES + _LENGTH)
-    }
-
-
-def fields_under_way(folder: Place) -> dict[str, Any] | None:
-    """The fields of the run in the folder by their dotted names, or None if no step has been taken there."""
-    record = _record_under_way(folder)
-    return record and stored_fields(record)
+def mark_finished(folder: Place) -> None:
+    """Note that the last step and the model that the run keeps have been saved."""
+    _write_record(folder, _read_record(folder) | {"status": "finished"})
 
 
 def is_finished(folder: Place) -> bool:
-    """The picture of the detections is drawn once the last step has been saved."""
-    return (folder / PICTURE).exists()
+    return _is_finished(record_if_any(folder))
+
+
+def stored_sides(folder: Place) -> dict[str, Side] | None:
+    """Which side of the split each image has been on, by its fingerprint."""
+    if not (folder.is_dir() and (folder / _SPLIT).exists()):
+        return None
+    try:
+        return msgspec.convert(json.loads((folder / _SPLIT).read_bytes()), _Split).sides
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InputError(f"{folder / _SPLIT} is damaged: {error}. Restore it, or delete it.") from None
+
+
+def stored_identity(folder: Place) -> dict[str, Any]:
+    """What all copies of one run have in common, however far each has come."""
+    fields = stored_fields(_read_record(folder))
+    return {
+        name: x for name, x in fields.items() if not name.startswith(_MAY_CHANGE + _DATA_PLACES + _LENGTH)
+    }
 
 
 def class_names_of(folder: Place) -> tuple[str, ...] | None:
@@ -186,13 +199,37 @@ def class_names_of(folder: Place) -> tuple[str, ...] | None:
     return None
 
 
-def _record_under_way(folder: Place) -> dict[str, Any] | None:
-    if not (folder / RUN_RECORD).exists():
-        used = [name for name in _RESULTS if (folder / name).exists()]
-        require(not used, f"{folder} holds {', '.join(used)}, but no config.json of a run. {_NEW_RUN}.")
-        return None
-    record = read_run_record(folder / RUN_RECORD, _NEW_RUN)
-    return None if _is_unused(folder) else record
+def record_under_way(folder: Place) -> dict[str, Any] | None:
+    """The record of the run in the folder, or None if no step has been taken there."""
+    if (folder / RUN_RECORD).exists():
+        record = _read_record(folder)
+        return None if _is_unused(folder) else record
+    used = [name for name in _RESULTS if (folder / name).exists()]
+    if used:
+        raise FolderTaken(f"{folder} holds {', '.join(used)}, but no config.json of a run. {_NEW_RUN}.")
+    return None
+
+
+def record_if_any(folder: Place) -> dict[str, Any] | None:
+    """The record, where a path may be a run's folder or anything else."""
+    with contextlib.suppress(FolderTaken):
+        return _read_record(folder)
+    return None
+
+
+def _read_record(folder: Place) -> dict[str, Any]:
+    try:
+        return upgraded_record(read_run_record(folder / RUN_RECORD, _NEW_RUN), folder)
+    except InputError as error:
+        raise FolderTaken(str(error)) from None
+
+
+def _write_record(folder: Place, record: dict[str, Any]) -> None:
+    write_text(folder / RUN_RECORD, json.dumps(record, indent=2) + "\n")
+
+
+def _is_finished(record: dict[str, Any] | None) -> bool:
+    return bool(record and record["status"] == "finished")
 
 
 def _is_unused(folder: Place) -> bool:

@@ -26,8 +26,7 @@ class Schedule:
     @classmethod
     def of(cls, config: Config, steps_per_epoch: int) -> Self:
         wanted = config.schedule
-        total, warmup = max(wanted.epochs * steps_per_epoch, wanted.min_steps), wanted.warmup_steps
-        total = min(total, wanted.max_steps or total)
+        total, warmup = wanted.within_limits(wanted.epochs * steps_per_epoch), wanted.warmup_steps
         if wanted.steps is not None:
             rescaled = round(wanted.steps * min(warmup / total, MAX_RESCALED_WARMUP))
             total, warmup = wanted.steps, min(warmup, max(rescaled, wanted.min_warmup_steps))

@@ -17,7 +17,7 @@ WRONG_VALUES = {
     "data.augment.": {
         "transform": ["flip"],
         **{name: [2] for name in ("quarter_turn_probability", "mosaic_probability", "mosaic_until")},
-        "flip_probability": [50, None],
+        "flip_probability": [50, "half"],
         "vertical_flip_probability": [-0.1],
         "scale_range": [1.5, (0, 1), (2, 1), (1, 2, 3), ("1", "2"), (1, float("inf"))],
         "brightness": [float("nan")],

@@ -10,10 +10,12 @@ from autoassign_jax.config.records import with_fields
 from autoassign_jax.data.loader import train_batches
 from autoassign_jax.data.plan import BatchPlan
 from autoassign_jax.data.views import BLANK
+from autoassign_jax.structures import Extract
 
 SIZES = [(200, 300), (300, 200), (130, 500), (90, 90)]
 WIDE = aa.AugmentConfig(
     scale_range=(0.6, 1.6),
+    flip_probability=0.5,
     vertical_flip_probability=0.5,
     quarter_turn_probability=0.5,
     mosaic_probability=0.5,
@@ -35,11 +37,12 @@ def cell_means(image):
     return image.reshape(len(image) // 16, 16, -1, 16, 3).mean(axis=(1, 3))
 
 
-def take(count, *, extract=None, start=0, tile=None, total_steps=np.inf, **fields):
+def take(count, *, extract=None, at_once=1, start=0, tile=None, total_steps=np.inf, **fields):
     config = aa.DataConfig(resize=aa.ResizeConfig(short_side=256, long_side=256), canvas=128, augment=WIDE)
     config = with_fields(config, {name.replace("__", "."): value for name, value in fields.items()})
     plan = BatchPlan(bars(), config, batch_size=2, seed=0, tile=tile)
     plan.total_steps = total_steps
+    extract = extract and Extract(lambda images, one=extract: list(map(one, images)), at_once)
     return list(itertools.islice(train_batches(plan, start_step=start, extract=extract), count))
 
 
@@ -77,6 +80,7 @@ def test_each_view_is_computed_once_and_a_full_cache_or_a_resume_changes_no_batc
     np.testing.assert_equal(take(30, extract=counting, cached_views=2, cache_gib=2e-4), cached)
     assert len(calls) > 50 and caplog.text.count("cache is full") == 1
     np.testing.assert_equal(take(10, extract=cell_means, cached_views=2, start=20), cached[20:])
+    np.testing.assert_equal(take(30, extract=cell_means, cached_views=2, at_once=3), cached)
 
 
 def test_the_last_stretch_has_no_mosaic():

@@ -6,13 +6,13 @@ import json
 import numpy as np
 import pytest
 
-from autoassign_jax.config.data import DataConfig
+from autoassign_jax import load_config
 from autoassign_jax.data.formats.detect import detect
 from autoassign_jax.data.survey import survey
 
 
 def surveyed(path):
-    found = survey(detect(path), None, DataConfig())
+    found = survey(detect(path), None, load_config("finetune_auto"))
     assert not [p for p in found.problems if p.severity == "error" or p.kind == "unreadable image"], path
     return found
 

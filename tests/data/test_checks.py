@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 
+from autoassign_jax import Config, ModelConfig
 from autoassign_jax.config.data import DataConfig, ResizeConfig
 from autoassign_jax.data import scan
-from autoassign_jax.data.checks import check_for_training, check_split
-from autoassign_jax.data.open import open_dataset, open_splits
+from autoassign_jax.data.checks import check_boxes, readable_images
+from autoassign_jax.data.open import open_dataset
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError
+from autoassign_jax.training.datasets import load_splits, report_on, select_images
 from tests.data.exports import coco, kinds, write, write_coco, write_image
 
 DOUBLING = DataConfig(resize=ResizeConfig(short_side=100, long_side=200))
@@ -19,7 +21,13 @@ def problems_of(root, boxes):
     ]
     problems = Problems()
     dataset = open_dataset(write_coco(root / "x.json", document, root))
-    check_split(dataset, DOUBLING, problems, name="x", is_training=True)
+    check_boxes(
+        readable_images(dataset, problems, name="x"),
+        Config(data=DOUBLING),
+        problems,
+        name="x",
+        is_training=True,
+    )
     return problems
 
 
@@ -30,7 +38,9 @@ def twenty_images(root):
 
 
 def check(config):
-    return check_for_training(*open_splits(config, seed=0), config)
+    data = select_images(load_splits(config, None, None), Config(data=config), {})
+    report_on(data, Config(data=config))
+    return data.train, data.val
 
 
 @pytest.mark.parametrize(
@@ -67,12 +77,13 @@ def test_too_small_means_that_no_point_lies_strictly_inside(tmp_path):
     assert "--data.resize.short-side" in found[0].message and "--loss.force-topk" in found[0].message
 
 
-def test_the_models_finest_stride_decides_what_is_too_small(tmp_path, caplog):
+def test_the_models_finest_stride_decides_what_is_too_small(tmp_path):
     dataset = open_dataset(write_coco(tmp_path / "x.json", coco(bbox=[4, 4, 4, 30]), tmp_path))
-    check_for_training(dataset, dataset, DOUBLING, finest_stride=4)
-    assert "box too small" not in caplog.text
-    check_for_training(dataset, dataset, DOUBLING, finest_stride=16)
-    assert "16 pixels apart" in caplog.text
+    problems = Problems()
+    for strides in ((4, 8), (16, 32)):
+        config = Config(data=DOUBLING, model=ModelConfig(strides=strides))
+        check_boxes(dataset, config, problems, name="x", is_training=True)
+    assert len(problems) == 1 and "16 pixels apart" in problems[0].message
 
 
 def test_a_few_unreadable_images_are_left_out_by_name(tmp_path, caplog):
@@ -109,7 +120,7 @@ def test_a_good_image_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
 def test_an_image_of_another_size_is_kept_with_a_warning(tmp_path):
     dataset, problems = open_dataset(write_coco(tmp_path / "x.json", coco(), tmp_path)), Problems()
     write_image(tmp_path / "a.jpg", size=(200, 100))
-    assert len(check_split(dataset, DOUBLING, problems, name="x", is_training=True).usable) == 1
+    assert len(readable_images(dataset, problems, name="x")) == 1
     assert kinds(problems) == ["image of another size"]
 
 
@@ -126,4 +137,4 @@ def test_a_misleading_validation_set_is_reported(tmp_path, caplog):
     write_coco(tmp_path / "train.json", coco(), tmp_path)
     write_coco(tmp_path / "val.json", coco(categories=[(1, "dog")]))
     check(DataConfig(path=str(tmp_path)))
-    assert "validation image in training" in caplog.text and "class without training boxes" in caplog.text
+    assert "says nothing about new images" in caplog.text and "class without training boxes" in caplog.text

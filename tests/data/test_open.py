@@ -7,7 +7,7 @@ from pycocotools.coco import COCO
 
 from autoassign_jax.config.data import DataConfig
 from autoassign_jax.data.checks import boxes_per_class
-from autoassign_jax.data.open import open_dataset, open_splits
+from autoassign_jax.data.open import open_dataset, open_splits, share_classes
 from autoassign_jax.errors import InputError
 from tests.data.exports import BOX, coco, described, write_tree
 
@@ -72,44 +72,17 @@ def test_splits_are_chosen_by_the_config(tmp_path):
         (("val", "test"), "val test"),
         (("val", "val"), "val val"),
     ]:
-        train, val = open_splits(
-            DataConfig(path=str(root), train_split=chosen[0], val_split=chosen[1]), seed=0
-        )
+        train, val, *_ = open_splits(DataConfig(path=str(root), train_split=chosen[0], val_split=chosen[1]))
         assert names(train) + names(val) == expected.split()
 
 
 def test_splits_that_list_classes_differently_are_matched_by_name(tmp_path):
     train, val = coco(categories=[(1, "cat"), (2, "dog")]), coco(categories=[(1, "dog"), (2, "owl")])
     root = write_tree(tmp_path, {"train.json": train, "val.json": val})
-    train, val = open_splits(DataConfig(path=str(root)), seed=0)
+    train, val = share_classes(*open_splits(DataConfig(path=str(root)))[:2])
     assert train.class_names == val.class_names == ("cat", "dog", "owl")
     assert train.category_ids == val.category_ids == (1, 2, 3)
     assert described(train) + described(val) == [[("cat", BOX)], [("dog", BOX)]]
-
-
-@pytest.mark.parametrize("file", ["train.json", "val.json", "x.json"])
-@pytest.mark.parametrize(("count", "held"), [(2, 1), (20, 4)])
-def test_without_a_validation_split_a_seeded_one_is_held_out(tmp_path, caplog, file, count, held):
-    caplog.set_level(logging.INFO)
-    everything = [f"{i}.jpg" for i in range(count)]
-    config = DataConfig(path=str(write_tree(tmp_path, {file: coco(everything)})))
-    train, val = open_splits(config, seed=0)
-    assert len(val) == held and sorted(names(train) + names(val)) == sorted(everything)
-    assert f"{held} of the {count} images are held out" in caplog.text
-    assert names(open_splits(config, seed=0)[1]) == names(val)
-    assert any(names(open_splits(config, seed=seed)[1]) != names(val) for seed in range(1, 9))
-
-
-def test_the_hold_out_leaves_every_class_in_training(tmp_path):
-    document = coco(list("abcdef"), categories=[(1, "cat"), (2, "rare")])
-    document["annotations"][0]["category_id"] = 2
-    config = DataConfig(path=str(write_tree(tmp_path, {"x.json": document})), val_fraction=0.5)
-    assert all("rare" in boxes_per_class(open_splits(config, seed=seed)[0]) for seed in range(10))
-
-
-def test_a_single_image_serves_both_splits_with_a_warning(tmp_path, caplog):
-    train, val = open_splits(DataConfig(path=str(write_tree(tmp_path, {"x.json": coco()}))), seed=0)
-    assert names(train) == names(val) == ["a.jpg"] and "says nothing about new images" in caplog.text
 
 
 def test_coco_wins_over_other_formats_and_says_so(shared, caplog):

@@ -1,5 +1,4 @@
 import itertools
-import logging
 
 import numpy as np
 import pytest
@@ -105,7 +104,7 @@ def test_the_box_count_covers_the_fullest_image():
     assert BatchPlan(dataset, DataConfig(), batch_size=1, seed=0).max_boxes == 3008
 
 
-def test_images_that_are_small_or_have_no_target_are_left_out_and_counted(caplog):
+def test_images_that_are_small_or_have_no_target_are_left_out_and_counted():
     dataset = make_dataset(
         [
             make_sample(name="good", height=32),
@@ -115,12 +114,17 @@ def test_images_that_are_small_or_have_no_target_are_left_out_and_counted(caplog
             make_sample(name="outside", boxes=[(70, 0, 90, 9)]),
         ]
     )
-    with caplog.at_level(logging.INFO):
-        assert [sample.name for sample in training_subset(dataset, DataConfig())] == ["good"]
-    for count in ("1 of 5 images", "3 without a usable box", "1 with a side under 32", "their image: 1."):
-        assert count in caplog.text
-    assert len(training_subset(dataset, DataConfig(keep_empty_images=True))) == 4
+    notes, without_backgrounds = [], DataConfig(keep_empty_images=False)
+    assert [sample.name for sample in training_subset(dataset, without_backgrounds, notes)] == ["good"]
+    for count in (
+        "1 of 5 images",
+        "1 without boxes",
+        "2 unlabelled, or without a usable",
+        "1 with a side under 32",
+    ):
+        assert count in notes[0]
+    assert [sample.name for sample in training_subset(dataset, DataConfig(), [])] == ["good", "empty"]
     with pytest.raises(InputError, match="keep_empty_images"):
-        training_subset(dataset[2:], DataConfig())
+        training_subset(dataset[2:], without_backgrounds, [])
     with pytest.raises(InputError, match="no images"):
-        training_subset(dataset[:0], DataConfig())
+        training_subset(dataset[:0], DataConfig(), [])

@@ -11,7 +11,7 @@ import psutil
 
 from autoassign_jax import train
 from autoassign_jax.ops.barriers import cpu_barrier
-from autoassign_jax.training.run import open_run
+from autoassign_jax.training.opening import open_run
 from tests.training.runs import Trainer
 from tests.training.tiny import Patches
 

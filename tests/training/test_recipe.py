@@ -9,25 +9,36 @@ import pytest
 import autoassign_jax as aa
 from autoassign_jax.cli.train import parse_config
 from autoassign_jax.config.records import with_fields
+from autoassign_jax.data import recipe
+from autoassign_jax.data.augment import plain_example
+from autoassign_jax.data.plan import BatchPlan
+from autoassign_jax.data.views import Views
 from autoassign_jax.models.tensors import tensors_of
-from autoassign_jax.training import recipe
+from autoassign_jax.structures import Extract
 from autoassign_jax.training.checkpoints import Checkpoints
-from autoassign_jax.training.run import open_run
+from autoassign_jax.training.compiled_step import CompiledStep
+from autoassign_jax.training.features import feature_bytes, feature_extractor
+from autoassign_jax.training.opening import open_run
+from autoassign_jax.training.step import MemoryPlan
 
 AUTO = aa.load_config("finetune_auto")
 SCENES = aa.generate_scenes(12, seed=0, size=64)
 
 
-def data(size=(480, 640), side=50, boxes=5, count=100, sky=0):
+def data(size=(480, 640), side=50, boxes=5, count=100):
     image = np.zeros((*size, 3), np.uint8)
-    image[: size[0] // 2] = sky
     corners = np.random.default_rng(0).uniform(0, min(size) - side, (boxes, 2))
     one = aa.Dataset.from_arrays([image], [np.hstack([corners, corners + side])], [[0] * boxes], ["thing"])
     return one.select([0] * count)
 
 
-def fitted(dataset, config=AUTO):
-    return recipe.fitted_to(config, dataset, dataset[:10])
+def fitted(dataset, config=AUTO, width=384):
+    chosen = recipe.Recipe(config)
+    chosen.fit_to_data(dataset)
+    vit = aa.ViTConfig(blocks=12, width=width)
+    chosen.fit_cache(dataset, feature_bytes(with_fields(config.model, {"backbone.vit": vit})))
+    chosen.log()
+    return chosen.config
 
 
 def test_the_size_follows_the_objects_share_of_the_image_and_not_its_pixels():
@@ -50,14 +61,28 @@ def test_the_cap_on_detections_leaves_room_for_the_fullest_image():
     assert [fitted(data(boxes=n)).decode.max_detections for n in (5, 500)] == [100, 800]
 
 
-def test_only_images_without_an_up_are_turned():
-    assert [fitted(data(sky=sky)).data.augment.quarter_turn_probability for sky in (0, 80)] == [0.5, 0]
-
-
 def test_a_large_set_gets_more_steps_and_no_more_cache_than_allowed():
     small, large = fitted(data(count=20)), fitted(data(count=10_000))
     assert small.data.cached_views > 1 and large.data.cached_views == 0
     assert large.schedule.steps > small.schedule.steps
+
+
+@pytest.mark.parametrize("width", [384, 768, 1536])
+def test_the_views_fill_the_cache_without_overflowing_it_for_a_backbone_of_any_width(width, caplog):
+    dataset = data(count=20)
+    config = fitted(dataset, with_fields(AUTO, {"data.cache_gib": 0.4, "data.workers": 0}), width)
+    assert config.data.cached_views == pytest.approx(
+        0.4 * 2**30 / 20 / (28 * 21 * (6 * width + 768)), rel=0.35
+    )
+    plan = BatchPlan(dataset, config.data, batch_size=2, seed=0)
+
+    def zeros(images):
+        return [np.zeros((len(x) // 16, x.shape[1] // 16, 3 * width), np.float16) for x in images]
+
+    views = Views(plan, lambda index, _: plain_example(dataset[index]), Extract(zeros, 1))
+    for seed in range(1000):
+        views(seed % 20, np.random.default_rng(seed))
+    assert "cache is full" not in caplog.text
 
 
 def test_a_flag_or_a_changed_field_wins_even_with_the_default_value():
@@ -69,12 +94,13 @@ def test_a_flag_or_a_changed_field_wins_even_with_the_default_value():
     assert (config.data.resize, config.decode.tile) == (aa.ResizeConfig(short_side=200), None)
 
 
-def test_each_choice_is_logged_as_its_flag_with_the_expected_time(caplog):
+def test_each_choice_is_logged_as_its_flag(caplog):
     caplog.set_level("INFO", "autoassign_jax")
     config = fitted(data((2000, 3000), 30))
     flags = [word for line in caplog.text.splitlines() if line.startswith("  --") for word in line.split()]
-    assert parse_config(["--config", "finetune_auto", *flags]) == with_fields(config, {"auto": ()})
-    assert "Expected time: about" in caplog.text
+    assert parse_config(["--config", "finetune_auto", *flags]) == with_fields(
+        config, {"auto": ["batch_size"]}
+    )
 
 
 def test_an_unknown_field_is_refused():
@@ -97,6 +123,17 @@ def tiny(out):
         "runtime": aa.RuntimeConfig(checkpoint_minutes=0, evaluations=1, report=False),
     }
     return with_fields(AUTO, changes)
+
+
+@pytest.mark.slow
+def test_views_of_any_sizes_get_their_own_features_in_one_batch(tmp_path):
+    with open_run(tiny(tmp_path), SCENES[:8], SCENES[8:]) as run:
+        architecture = aa.build_model(run.config, SCENES.class_names).config
+        state = run.last_good_state(CompiledStep(run.config, architecture, MemoryPlan(micro_batch_size=1)))
+    images = [SCENES[0].image, SCENES[1].image[:32], SCENES[2].image[:, :48]]
+    alone, together = (feature_extractor(architecture, state, batch_size=n).compute(images) for n in (1, 4))
+    for got, want in zip(together, alone, strict=True):
+        np.testing.assert_allclose(got, want, rtol=2e-3, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -12,7 +12,8 @@ from autoassign_jax.config.records import with_fields
 from autoassign_jax.config.stored import CODE_FIELDS
 from autoassign_jax.models.tensors import tensors_of
 from autoassign_jax.training.checkpoints import Checkpoints
-from autoassign_jax.training.run import open_run
+from autoassign_jax.training.opening import open_run
+from tests.commands import run_command
 from tests.training.runs import STEPS, TINY, copy_up_to, lines_of
 
 CLASSES = ("circle", "square", "triangle")
@@ -21,6 +22,7 @@ CLASSES = ("circle", "square", "triangle")
 def stopped_at(step, reference, folder):
     copy_up_to(step, reference, folder)
     (folder / "detections.png").unlink()
+    edit_json(folder / "config.json", lambda record: record.update(status="running"))
     return folder
 
 
@@ -40,7 +42,8 @@ def move_a_box(record):
 
 
 def as_released(record):
-    del record["class_names"], record["working_directory"]
+    record["format_version"] = 1
+    del record["class_names"], record["working_directory"], record["status"], record["selection"]
 
 
 @pytest.mark.slow
@@ -84,11 +87,13 @@ def test_a_released_run_whose_labels_now_read_otherwise_resumes_and_says_so(
 def test_a_finished_run_goes_on_with_more_steps_and_other_images(trainer, reference, tmp_path):
     run = shutil.copytree(reference, tmp_path / "run")
     data = edited_data(trainer, tmp_path / "data", move_a_box)
-    with pytest.raises(aa.InputError, match="also on more images, give more --steps"):
+    with pytest.raises(aa.InputError, match=r"also on more images, run: .* --resume"):
         aa.train(trainer.config(run, data__path=data))
     with pytest.raises(aa.InputError, match=f"has finished its {STEPS} steps"):
         aa.train(trainer.config(run, schedule__steps=STEPS - 1))
-    output = trainer.run(run, "--data", data, "--steps", str(STEPS + 2))
+    output = run_command(
+        "train", "--resume", run, "--config", TINY, "--data", data, "--steps", STEPS + 2
+    ).stderr
     assert "goes on, with changed data" in output
     assert lines_of(run)[:STEPS] == lines_of(reference) and len(lines_of(run)) == STEPS + 2
     assert json.loads((run / "eval.json").read_text())["step"] == STEPS + 2

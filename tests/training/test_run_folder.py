@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from autoassign_jax import InputError, TrainingError, train
-from autoassign_jax.training.run import open_run
+from autoassign_jax.training.opening import open_run
 from tests.training.runs import finish, lines_of, saved_steps
 
 

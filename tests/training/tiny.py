@@ -39,7 +39,7 @@ def get_config():
         ),
         loss=aa.LossConfig(box_loss=relative_l1, boxes_per_chunk=1),
         decode=aa.DecodeConfig(score_threshold=0),
-        data=aa.DataConfig(resize=aa.ResizeConfig(short_side=64, long_side=64), keep_empty_images=True),
+        data=aa.DataConfig(resize=aa.ResizeConfig(short_side=64, long_side=64)),
         optimizer=aa.OptimizerConfig(learning_rate=0.02, average_decay=0.5),
         schedule=aa.ScheduleConfig(epochs=3, warmup_steps=2),
         runtime=aa.RuntimeConfig(evaluations=2, report=False, peer_timeout_seconds=30),

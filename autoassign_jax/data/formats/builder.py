@@ -1,5 +1,6 @@
 """From a reader's rows to a `Dataset`: the classes, each row's image, and the samples."""
 
+import collections
 import contextlib
 import gc
 import struct
@@ -40,6 +41,8 @@ class _Boxes(NamedTuple):
     areas: Float[np.ndarray, " boxes"]
     corners: Float[np.ndarray, "boxes 4"]
     entries: Shaped[np.ndarray, " boxes"]
+    as_written: dict[int, dict[int, tuple[Sequence[float], bool]]]
+    """By image and box, what the file says where that was corrected."""
 
 
 @contextlib.contextmanager
@@ -73,12 +76,16 @@ def build_dataset(read: Reader, root: Path, images: Path | None, box_format: Box
 
 def _collect(rows: Iterable[Row]) -> tuple[list[ClassRow], list[ImageRow], _Boxes]:
     """The rows by kind. Boxes are packed as they come: kept as objects, COCO's take twice the time."""
-    classes, entries, packed = [], [], bytearray()
+    classes, packed = [], bytearray()
+    entries: list[object] = []
     labels: dict[str, int] = {}
     positions: dict[ImageRow, int] = {}
+    corrected = {}
     for row in rows:
         if isinstance(row, BoxRow):
             packed += _pack(positions[row.image], labels[row.class_name], row.crowd, row.area, *row.corners)
+            if row.as_written:
+                corrected[len(entries)] = row.as_written
             entries.append(row.entry)
         elif isinstance(row, ImageRow):
             positions[row] = len(positions)
@@ -94,7 +101,12 @@ def _collect(rows: Iterable[Row]) -> tuple[list[ClassRow], list[ImageRow], _Boxe
         areas=table[order, 3],
         corners=table[order, 4:],
         entries=np.array(entries, object)[order],
+        as_written=collections.defaultdict(dict),
     )
+    places, starts = np.argsort(order), boxes.counts.cumsum() - boxes.counts
+    for box, written in corrected.items():
+        owner = int(table[box, 0])
+        boxes.as_written[owner][int(places[box] - starts[owner])] = written
     return classes, list(positions), boxes
 
 
@@ -133,6 +145,8 @@ def _ordered_corners(
         entry = f"{row.noun} {boxes.entries[box]} ({row.reference})"
         message = "It was drawn from the far corner, or has a negative size. Its corners are put in order."
         problems.warn(REVERSED_CORNERS, row.file, entry, message)
+        place = int(box - np.searchsorted(owners, owners[box]))
+        boxes.as_written[int(owners[box])].setdefault(place, (corners[box].tolist(), bool(boxes.crowd[box])))
         corners[box] = np.sort(corners[box].reshape(2, 2), axis=0).ravel()
     return corners
 
@@ -171,7 +185,8 @@ def _samples(
             crowd=boxes.crowd[own],
             areas=areas[own],
             read_image=image,
-            origin=Origin(str(row.file), row.noun, boxes.entries[own]),
+            origin=Origin(str(row.file), row.noun, boxes.entries[own], boxes.as_written.get(position - 1)),
             absent_labels=None if row.absent_classes is None else labels(row.absent_classes),
             partial_labels=labels(row.partial_classes) if row.partial_classes else (),
+            is_unlabelled=row.is_unlabelled,
         )

@@ -47,6 +47,7 @@ class _ImageEntry(msgspec.Struct, gc=False):
     width: Any = None
     neg_category_ids: Any = None
     not_exhaustive_category_ids: Any = None
+    annotated: Any = None
 
 
 class _Annotation(msgspec.Struct, gc=False):
@@ -170,6 +171,7 @@ def read_rows(
                 message = f'Image {annotation.image_id!r} is not in "images", so the box is left out.'
                 problems.warn("box without an image", file, f"annotation {entry}", message)
             elif corners is None:
+                image.is_unlabelled = True
                 message = 'It has neither a "bbox" nor a polygon, and is left out.'
                 problems.warn("annotation without a box", file, f"annotation {entry}", message)
             else:
@@ -201,6 +203,7 @@ def _image_rows(
                 size=stated_size(image.height, image.width),
                 name=name.strip(),
                 id=image.id if isinstance(image.id, str) else key,
+                is_unlabelled=image.annotated is False,  # as COCO Annotator marks it
             )
             if is_federated:
                 row.absent_classes = _listed_classes(image, "neg_category_ids", names)
@@ -223,6 +226,7 @@ def _listed_classes(image: _ImageEntry, field: str, names: Mapping[int | str, st
 
 def _apply_extras(box: BoxRow, annotation: _Annotation, problems: Problems) -> None:
     """Apply the fields that other tools add to COCO's: mmdetection's `ignore` and CVAT's rotation."""
+    written = box.corners, box.crowd
     if not box.crowd and annotation.ignore and annotation.ignore not in _NOT_SET:
         box.crowd = True
         message = 'A box with "ignore" set is treated as a crowd: it is neither trained on nor scored.'
@@ -232,6 +236,7 @@ def _apply_extras(box: BoxRow, annotation: _Annotation, problems: Problems) -> N
         outline = _polygon_box(annotation.segmentation)
         box.corners = _from_size(outline) if outline else around_rotated(box.corners, degrees)
         warn_of_rotation(box.image.file, problems)
+    box.as_written = None if written == (box.corners, box.crowd) else written
 
 
 def _rotation(attributes: object) -> float:

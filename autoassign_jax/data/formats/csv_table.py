@@ -8,7 +8,15 @@ from autoassign_jax.data.formats.csv_header import Layout, find_layout, plain_he
 from autoassign_jax.data.formats.csv_numbers import decimal_mark, plain_number
 from autoassign_jax.data.formats.folders import is_image
 from autoassign_jax.data.formats.geometry import Corners, around_centre
-from autoassign_jax.data.formats.rows import BoxRow, ImageRow, Reader, Row, class_name, stated_size
+from autoassign_jax.data.formats.rows import (
+    BoxRow,
+    ImageRow,
+    Reader,
+    Row,
+    class_name,
+    stated_size,
+    warn_of_shape,
+)
 from autoassign_jax.data.formats.splits import by_file, split_named
 from autoassign_jax.data.formats.text import flag, number, read_text, sniff
 from autoassign_jax.data.formats.together import read_together
@@ -20,6 +28,7 @@ SUFFIXES = (".csv", ".tsv")
 
 _ONLY_CLASS = "object"
 _NO_VALUE = ("", "nan", "na", "n/a", "null", "none")
+_NO_OBJECT = ("background", "negative", "empty", "no finding")
 _WHOLE_FLOAT = re.compile(r"(\d+)\.0")
 """How pandas writes class numbers in a column that has gaps."""
 
@@ -57,6 +66,8 @@ def _read(file: Path, problems: Problems) -> Iterator[Row]:
                 name = values.get("class", _ONLY_CLASS)
                 name = name.removesuffix(".0") if _WHOLE_FLOAT.fullmatch(name) else name
                 yield BoxRow(images[key], line, class_name(name), corners, flag(values.get("crowd")))
+            elif values.get("class", "").lower() not in (*_NO_VALUE, *_NO_OBJECT):
+                warn_of_shape("a class without coordinates", images[key], line, problems)
 
 
 def _check_header(layout: Layout, file: Path, problems: Problems) -> None:

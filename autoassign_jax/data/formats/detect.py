@@ -77,10 +77,12 @@ def detect(
     root, find = (path, _from_folder) if is_folder(path) else (path.parent, _from_file)
     name, readers = _within_memory(path, find, path, folder)
     splits = {
-        split: functools.partial(_within_memory, path, build_dataset, read, root, folder, box_format)
+        split: functools.cache(
+            functools.partial(_within_memory, path, build_dataset, read, root, folder, box_format)
+        )
         for split, read in readers.items()
     }
-    return Catalog(path, name, splits)
+    return Catalog(path, name, splits, root, folder)
 
 
 def _within_memory(path: Path, read: Callable[..., Any], *arguments: object) -> Any:

@@ -46,6 +46,7 @@ def _image_rows(fields: dict[str, Any], file: Path) -> Iterator[Row]:
     name = as_text(first_of(fields, "file_name", "image_file_name"))
     require(name, "It names no image.")
     image = ImageRow(reference=name, file=file, noun="object", in_fractions=None, assumed_format="xywh")
+    image.is_unlabelled = fields.get("objects") is None
     yield image
     for position, (box, label, crowd) in enumerate(_objects(first_of(fields, "objects")), 1):
         if not isinstance(box, list) or len(box) != 4:

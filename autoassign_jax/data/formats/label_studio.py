@@ -70,7 +70,8 @@ def _regions(task: Fields, image: ImageRow, problems: Problems) -> list[Fields] 
     if "data" not in task:  # JSON-MIN has a list of regions for each labelling control
         lists = [value for value in task.values() if isinstance(value, list)]
         regions = [as_fields(region) for own in lists for region in own if isinstance(region, dict)]
-        return regions if regions or task.get("annotation_id") else None
+        is_submitted = task.get("annotation_id") and not flag(task.get("was_cancelled"))
+        return regions if regions or is_submitted else None
     annotations = map(as_fields, as_list(task.get("annotations") or task.get("completions")))
     submitted = [own for own in annotations if not flag(own.get("was_cancelled"))]
     if not submitted:
@@ -109,6 +110,7 @@ def _image_rows(image: ImageRow, regions: Sequence[Fields], problems: Problems) 
                 corners = _corners(region, image.size)
                 yield from (BoxRow(image, position, class_name(label), corners) for label in labels)
                 if not labels:
+                    image.is_unlabelled = True
                     message = "It is left out. Give it a label in Label Studio."
                     problems.warn("region without a class", image.file, entry, message)
             elif region.keys() & {"x", "rle"}:

@@ -53,6 +53,8 @@ class ImageRow(msgspec.Struct, kw_only=True, eq=False):
     """In a federated data set, the classes that are known not to be in it."""
     partial_classes: tuple[str, ...] = ()
     """In a federated data set, the classes of which only some objects have a box."""
+    is_unlabelled: bool = False
+    """Whether nobody has labelled it, or labels of it are left out. It is then no background."""
 
 
 class BoxRow(msgspec.Struct):
@@ -66,6 +68,8 @@ class BoxRow(msgspec.Struct):
     crowd: bool = False
     area: float = 0.0
     """That of its mask. Zero stands for that of the box."""
+    as_written: tuple[Corners, bool] | None = None
+    """The corners and the crowd flag in the file, where the reader has corrected them."""
 
 
 Row = ClassRow | ImageRow | BoxRow
@@ -91,6 +95,7 @@ def stated_size(height: object, width: object) -> tuple[int, int] | None:
 
 def warn_of_shape(kind: str, image: ImageRow, entry: object, problems: Problems) -> None:
     """Name a shape that outlines no object, such as a point or a line."""
+    image.is_unlabelled = True
     place = f"{image.noun} {entry} ({image.reference})"
     problems.warn("annotation without a box", image.file, place, f"This shape ({kind}) is left out.")
 

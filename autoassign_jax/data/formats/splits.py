@@ -84,6 +84,10 @@ class Catalog:
     format: str
     splits: Mapping[str, Callable[[], Dataset]]
     """A function per split that builds it, so that only the splits in use are built."""
+    root: Path | None = None
+    """The folder of a data set that consists of image files."""
+    images: Path | None = None
+    """The image folder that the user gave."""
 
     def of_kind(self, kind: str) -> list[str]:
         """The splits that are named like `kind`."""

@@ -137,7 +137,10 @@ def _box(image: ImageRow, element: Element, position: int, problems: Problems) -
     if degrees:
         warn_of_rotation(image.file, problems)
     name, is_difficult = class_name(text_at(element, "name")), flag(text_at(element, "difficult"))
-    return BoxRow(image, position, name, around_rotated(corners, degrees), is_difficult)
+    as_written = (corners, is_difficult) if degrees else None
+    return BoxRow(
+        image, position, name, around_rotated(corners, degrees), is_difficult, as_written=as_written
+    )
 
 
 def _corners(element: Element) -> Corners:

@@ -79,7 +79,15 @@ def splits_from_yaml(path: Path, images: Path | None) -> dict[str, Reader]:
         nearby = {above for folder in folders for above in (folder, *folder.parents) if root in above.parents}
         for folder in sorted(nearby):
             warn_if_different(folder / "classes.txt", path, content.names, problems)
-        return read_labels(listed, files, content.names, {}, problems, has_keypoints=content.has_keypoints)
+        return read_labels(
+            listed,
+            files,
+            content.names,
+            {},
+            problems,
+            has_keypoints=content.has_keypoints,
+            may_omit_files=True,
+        )
 
     return {split: functools.partial(read, split) for split in by_folder or places}
 

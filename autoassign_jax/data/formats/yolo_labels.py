@@ -43,14 +43,19 @@ def read_labels(
     problems: Problems,
     *,
     has_keypoints: bool | None = None,
+    may_omit_files: bool = False,
 ) -> Iterator[Row]:
-    """The rows of the listed images. `names` serves the label folders that have none of their own."""
+    """The rows of the listed images. `names` serves the label folders that have none of their own.
+
+    With `may_omit_files`, as in Ultralytics' layout, a background image needs no label file.
+    """
     yield from (ClassRow(name, key) for key, name in names.items())
     known = set(names.values())
     further = [name for own in names_by_folder.values() for name in own.values() if name not in known]
     yield from (ClassRow(name, key) for key, name in enumerate(dict.fromkeys(further), max(names) + 1))
 
     lines: list[_Line] = []
+    without_file, has_empty_files = [], False
     for name, found in listed:
         path = found[0] if len(found) == 1 else name
         file = label_files.get(path)
@@ -65,7 +70,21 @@ def read_labels(
         yield image
         if file:
             own = names_by_folder.get(file.parent, names)
-            lines += _read_lines(image, own, problems, has_keypoints=bool(has_keypoints))
+            boxes = list(_read_lines(image, own, problems, has_keypoints=bool(has_keypoints)))
+            lines += boxes
+            has_empty_files = has_empty_files or not boxes
+        elif len(found) == 1:
+            without_file.append(image)
+
+    # Where backgrounds have empty files, or most images have no file, the labelling is not done.
+    are_backgrounds = may_omit_files and not has_empty_files and len(without_file) <= len(label_files)
+    for image in without_file:
+        image.is_unlabelled = not are_backgrounds
+        fate = (
+            "It counts as background" if are_backgrounds else "It counts as unlabelled, and is not trained on"
+        )
+        message = f"{fate}. Give it a .txt file, which is empty for an image without objects."
+        problems.warn("image without a label file", image.file, "", message)
 
     undecided = [line.evidence for line in lines if line.evidence and has_keypoints is None]
     pose_lengths = lengths_with_keypoints(undecided, problems)

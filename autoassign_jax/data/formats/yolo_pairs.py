@@ -75,10 +75,9 @@ def pair_labels(
     for path in paths:
         claim = claims[path]
         if claim is None:
-            message = "It counts as background. If it shows objects, add its .txt file."
-            problems.warn("image without a label file", path, "", message)
-        elif claim != winners[claim.file]:
-            message = "The label file of its name is another image's, so it counts as background."
+            continue
+        if claim != winners[claim.file]:
+            message = "The label file of its name is another image's, so it has no boxes."
             problems.warn(NAMESAKE, path, "", message)
         else:
             pairs[path] = claim.file

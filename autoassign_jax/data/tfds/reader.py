@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from autoassign_jax.data.dataset import Dataset, Problem, Sample
+from autoassign_jax.data.dataset import Dataset, ImageRecord, Problem, Sample
 from autoassign_jax.data.images import decode_image
 from autoassign_jax.data.tfds.fetch import local_shards
 from autoassign_jax.data.tfds.index import Index, load_index
@@ -75,7 +75,7 @@ def _read_split(shards: Sequence[Shard], categories: Mapping[int, str]) -> Datas
                 labels=labels[own],
                 crowd=crowd[own],
                 areas=areas[own],
-                read_image=functools.partial(_read_image, path, position, start, stop, name),
+                read_image=ImageRecord(_read_image, path, position, start, stop, name),
                 absent_labels=tuple(sorted(mentioned.get((number, False), ()))) if is_federated else None,
                 partial_labels=tuple(sorted(mentioned.get((number, True), ()))),
             )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from autoassign_jax.config.model import HEAD_WIDTH, ModelConfig
 from autoassign_jax.models.layers import NO_DECAY, Frozen
@@ -80,10 +80,10 @@ class TransformerBlock(nnx.Module):
         self.attention_scale = nnx.Param(full((width,), 1), tag=NO_DECAY)
         self.mlp_scale = nnx.Param(full((width,), 1), tag=NO_DECAY)
 
-    def __call__(self, x: Tokens) -> Tokens:
+    def __call__(self, x: Tokens, valid: Bool[Array, "batch tokens"] | None = None) -> Tokens:
         batch, count, width = x.shape
         qkv = self.qkv(self.attention_norm(x)).reshape(batch, count, 3, width // HEAD_WIDTH, HEAD_WIDTH)
-        attended = attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2]).reshape(x.shape)
+        attended = attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], valid).reshape(x.shape)
         x += self.mix(attended) * self.attention_scale[None, None].astype(x.dtype)
 
         hidden = self.up(self.mlp_norm(x))
@@ -107,12 +107,18 @@ class ViT(nnx.Module):
         self.channels = len(TAPS) * width
 
     def __call__(self, x: Map, *, remat: bool = False) -> Map:
-        tokens = [compiled_once(self.embedding, x)]
+        taps = self.taps(compiled_once(self.embedding, x), remat=remat)
+        return taps[:, 1:].reshape(x.shape[0], x.shape[1] // PATCH, x.shape[2] // PATCH, self.channels)
+
+    def taps(
+        self, embedded: Tokens, valid: Bool[Array, "batch tokens"] | None = None, *, remat: bool = False
+    ) -> Float[Array, "batch tokens channels"]:
+        """The features of embedded images. Tokens that are not `valid` are padding, and change nothing."""
+        tokens = [embedded]
         for block in self.blocks:
-            tokens.append(recomputed(block, tokens[-1]) if remat else compiled_once(block, tokens[-1]))
+            tokens.append(recomputed(block, tokens[-1]) if remat else compiled_once(block, tokens[-1], valid))
         taps = [compiled_once(self.norm, tokens[math.ceil(tap * len(self.blocks))]) for tap in TAPS]
-        shape = x.shape[0], x.shape[1] // PATCH, x.shape[2] // PATCH, self.channels
-        return jnp.concatenate(taps, axis=-1)[:, 1:].reshape(shape)
+        return jnp.concatenate(taps, axis=-1)
 
     def freeze(self, *, trained_blocks: int) -> None:
         """Stop training all but the last blocks. The embedding trains only if every block does."""

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoassign_jax.config.data import DataConfig
+from autoassign_jax import load_config
 from autoassign_jax.data.formats.detect import detect
 from autoassign_jax.data.open import open_dataset
 from autoassign_jax.data.survey import survey
@@ -80,7 +80,7 @@ NOISE = st.sampled_from(WORDS).map(str.encode) | st.binary(max_size=3)
 
 def read_and_check(root):
     with contextlib.suppress(InputError):
-        found = survey(detect(root), None, DataConfig())
+        found = survey(detect(root), None, load_config("finetune_auto"))
         json.dumps(found.figures, allow_nan=False)
         for dataset in found.usable.values():
             for sample in dataset:

@@ -102,7 +102,7 @@ def test_boxes_classes_and_flags_are_read_by_their_features(tmp_path, spec):
 def test_lvis_validates_on_its_whole_validation_split(tmp_path):
     folder = write_set(tmp_path, "lvis", ("train", "validation", "minival"))
     next(folder.glob("*minival*")).unlink()
-    assert list(map(len, open_splits(DataConfig(path=str(folder)), seed=0))) == [2, 2]
+    assert list(map(len, open_splits(DataConfig(path=str(folder)))[:2])) == [2, 2]
 
 
 def test_a_directory_of_several_sets_asks_for_one(tmp_path):
