@@ -6,11 +6,14 @@ from typing import Any
 
 from autoassign_jax.errors import InputError
 
+_PYTHONS = "Python 3.11 to 3.14"
+"""Those that array-record has wheels for. TFDS depends on it."""
+
 
 def import_tfds() -> Any:
     """TFDS, kept from asking Google Cloud Storage and the cloud's metadata address for anything."""
     os.environ["NO_GCE_CHECK"] = "true"
-    tfds = _import("tensorflow_datasets", "Install it with: pip install tensorflow-datasets.")
+    tfds = _import("tensorflow_datasets", f"`pip install .` brings it with {_PYTHONS} only.")
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     return tfds
 
@@ -25,7 +28,7 @@ def import_array_record() -> Any:
     """The module with `ArrayRecordReader` and `ArrayRecordWriter`."""
     return _import(
         "array_record.python.array_record_module",
-        "It exists for Linux and Apple silicon only (on Windows, use WSL): pip install array-record.",
+        f"It exists for Linux and Apple silicon only (on Windows, use WSL), with {_PYTHONS}.",
     )
 
 
@@ -35,6 +38,7 @@ def _import(module: str, remedy: str) -> Any:
     except ImportError as error:
         package = module.partition(".")[0].replace("_", "-")
         raise InputError(
-            f"This TFDS directory needs {package}, which cannot be imported ({error}). {remedy} "
-            "COCO's JSON files and image folders are read without it: give their folder as --data."
+            f"Preparing COCO and reading a TFDS directory need {package}, which cannot be imported "
+            f"({error}). {remedy} Use such an environment, or give the folder of COCO's unpacked JSON files "
+            "and images as --data, which needs neither TFDS nor preparing."
         ) from error

@@ -127,7 +127,7 @@ def _check_existing(folder: Place, source: Path | None) -> Place:
 def _download(folder: Path) -> Path:
     url = (os.environ.get("AUTOASSIGN_COCO_URL") or COCO_URL).rstrip("/")
     size = sum(archive.size for archive in ARCHIVES)
-    logger.warning(
+    logger.info(
         "Downloading COCO 2017 to %s: %.1f GB, and as much again while it is prepared. "
         "If you interrupt this, the next run goes on from there.",
         folder,

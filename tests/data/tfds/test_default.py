@@ -1,5 +1,7 @@
 import hashlib
+import logging
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -36,8 +38,9 @@ def official(mirror, monkeypatch):
 
 
 def test_missing_coco_is_announced_downloaded_and_prepared_once(mirror, coco, tmp_path, caplog):
-    assert ensure_coco() == tmp_path / "tfds"
-    assert "20.4 GB" in caplog.text
+    with caplog.at_level(logging.INFO):
+        assert ensure_coco() == tmp_path / "tfds"
+    assert "20.4 GB" in caplog.text and all(record.levelno == logging.INFO for record in caplog.records)
     assert_same_as_json(read_tfds(ensure_coco()), coco)
     assert len(mirror.requests) == 3
     assert not list((tmp_path / "tfds").rglob("*.zip*"))
@@ -92,6 +95,14 @@ def test_offline_the_ways_forward_are_named(monkeypatch, hangs):
         monkeypatch.setenv("AUTOASSIGN_COCO_URL", url)
         with pytest.raises(InputError, match=r"(?s)20\.4 GB.*--data.*prepare-coco --from.*quickstart"):
             ensure_coco()
+
+
+@pytest.mark.parametrize("module", ["tensorflow_datasets", "array_record.python.array_record_module"])
+def test_without_tfds_the_recipe_says_what_it_needs_before_the_download(mirror, monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=r"cannot be imported.*Python 3\.11 to 3\.14.*--data"):
+        ensure_coco()
+    assert not mirror.requests
 
 
 def test_the_archives_are_those_of_tfdss_checksum_list():

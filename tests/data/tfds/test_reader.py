@@ -209,4 +209,5 @@ reader.read_tfds(root)["train"]()
         [sys.executable, "-c", program, tmp_path / "tfds"], capture_output=True, text=True
     )
     assert result.stdout.split() == ["True", "False"]
-    assert "InputError: This TFDS directory needs array-record" in result.stderr.splitlines()[-1]
+    message = "InputError: Preparing COCO and reading a TFDS directory need array-record"
+    assert message in result.stderr.splitlines()[-1]
