@@ -1,122 +1,118 @@
-"""From the bytes of an image file to its stored pixels, by the library that needs the least memory."""
+"""From the bytes of an image file to its stored pixels, by the library that suits its format."""
 
 import contextlib
 import io
 import struct
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import cv2
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from autoassign_jax.data import tiff
+from autoassign_jax.data.jpeg import jpeg_pixels
 from autoassign_jax.data.pixels import (
-    FURTHER_BAND,
+    SEVERAL_PAGES,
     Pixels,
     narrow_range,
     pillow_pixels,
     require_within_limit,
     to_rgb_with_remarks,
 )
-from autoassign_jax.errors import require
+from autoassign_jax.errors import InputError, require
 
-SEVERAL_PAGES = "several pages"
 SIGNATURE_BYTES = 16
 """The start of a file that tells its format."""
 
 # Named, because some of Pillow's other plug-ins (EPS) run outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "JPEG2000", "PPM", "AVIF")
-_JPEG_END = b"\xff\xd9"
-_AS_STORED = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "JPEG2000", "PPM", "AVIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
+_DEEP_AS_STORED = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | cv2.IMREAD_ANYDEPTH
+
+
+def stored_header(source: bytes | Path) -> tuple[int, int, int]:
+    """The stored height and width, and the EXIF orientation. No pixel is decoded."""
+    require(isinstance(source, bytes) or source.is_file(), "there is no such file.")
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        if _signature(file).startswith(tiff.SIGNATURES):
+            return tiff.tiff_header(file)
+        with _opened(file) as image:
+            return image.height, image.width, _orientation(image)
+
+
+def stored_pixels(data: bytes) -> tuple[Pixels, list[str]]:
+    """The pixels before any EXIF rotation, and the remarks on what was changed or left out."""
+    array, unused = tiff.tiff_pixels(data) if data.startswith(tiff.SIGNATURES) else _other_pixels(data)
+    pixels, remarks = to_rgb_with_remarks(array)
+    return pixels, list(dict.fromkeys(remarks + unused))
+
+
+def is_heif(signature: bytes) -> bool:
+    """Whether a file that starts so is a HEIC photo, whatever its name says."""
+    return signature[8:12] in _HEIF_BRANDS
+
+
+def _other_pixels(data: bytes) -> tuple[np.ndarray, list[str]]:
+    with _opened(io.BytesIO(data)) as image:
+        # The further pictures of a phone's photo are previews.
+        if image.format in ("JPEG", "MPO"):
+            return jpeg_pixels(data), []
+        if image.format == "HEIF":
+            return np.array(_pillow_heif().open_heif(io.BytesIO(data))), []
+        remarks = [SEVERAL_PAGES] if getattr(image, "is_animated", False) else []
+        if image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", "")):  # Pillow keeps 8 bits
+            deep = cv2.imdecode(np.frombuffer(data, np.uint8), _DEEP_AS_STORED)
+            if deep is not None and deep.shape == (image.height, image.width, 3) and narrow_range(deep):
+                return deep, remarks
+        return pillow_pixels(image), remarks
 
 
 @contextlib.contextmanager
-def opened(source: bytes | Path) -> Iterator[Image.Image]:
+def _opened(file: IO[bytes]) -> Iterator[Image.Image]:
     """An image of which only the header has been read. Its pixels are freed after the block."""
-    require(isinstance(source, bytes) or source.is_file(), "there is no such file.")
-    file = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
-    with file, contextlib.closing(_identify(file)) as image:
+    with contextlib.closing(_identify(file)) as image:
         require_within_limit(image.height, image.width)
         yield image
 
 
 def _identify(file: IO[bytes]) -> Image.Image:
     """`Image.open`, without its warning of a decompression bomb, which a phone's photo can set off."""
-    signature = file.read(SIGNATURE_BYTES)
+    signature = _signature(file)
     Image.init()
     plugins = [Image.OPEN[name] for name in _FORMATS if name in Image.OPEN]
-    factories = [factory for factory, accepts in plugins if accepts and accepts(signature) is True]
-    if is_heif(signature):
-        factories.append(pillow_heif.HeifImageFile)
-    for factory in factories:
-        file.seek(0)
+    for factory in (factory for factory, accepts in plugins if accepts and accepts(signature) is True):
         with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):  # Pillow's "not mine"
             return factory(file, "")
+        file.seek(0)
+    if is_heif(signature):
+        return _pillow_heif().HeifImageFile(file, "")
     raise UnidentifiedImageError
 
 
-def is_heif(signature: bytes) -> bool:
-    """Whether a file that starts so is a HEIC photo, whatever its name says."""
-    return pillow_heif.get_file_mimetype(signature).startswith(("image/heic", "image/heif"))
+def _signature(file: IO[bytes]) -> bytes:
+    signature = file.read(SIGNATURE_BYTES)
+    file.seek(0)
+    return signature
 
 
-def stored_pixels(data: bytes) -> tuple[Pixels, list[str]]:
-    """The pixels before any EXIF rotation, and the remarks on what was changed or left out."""
-    with opened(data) as image:
-        unused = _unused_parts(image)
-        array = _without_pillow(image, data)
-        if array is None:
-            with _without_bomb_warning(image):
-                array = pillow_pixels(image)
-    pixels, remarks = to_rgb_with_remarks(array)
-    return pixels, remarks + unused
+def _orientation(image: Image.Image) -> int:
+    exif = Image.Exif()  # not getexif(), which decodes a whole PNG
+    try:
+        exif.load(image.info.get("exif", b""))
+        return exif.get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):  # viewers ignore a damaged block too
+        return 1
 
 
-def _without_pillow(image: Image.Image, data: bytes) -> np.ndarray | None:
-    """The pixels where Pillow would cut them to 8 bits, or hold a second copy of a photo."""
-    if image.format == "HEIF":
-        return np.array(pillow_heif.open_heif(io.BytesIO(data)))
-    if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
-        if not data.endswith(_JPEG_END):
-            _require_whole_jpeg(data)
-        return cv2.imdecode(np.frombuffer(data, np.uint8), _AS_STORED)
-    if image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", "")):
-        deep = cv2.imdecode(np.frombuffer(data, np.uint8), _AS_STORED | cv2.IMREAD_ANYDEPTH)
-        if deep is not None and deep.shape == (image.height, image.width, 3) and narrow_range(deep):
-            return deep
-    return None
-
-
-def _require_whole_jpeg(data: bytes) -> None:
-    """Phones append videos to their photos, but OpenCV would fill a cut-off file with grey."""
-    with opened(data) as image:
-        image.draft(None, (1, 1))
-        image.load()
-
-
-def _without_bomb_warning(image: Image.Image) -> contextlib.AbstractContextManager[object]:
-    """Pillow warns again when it decodes a TIFF. Threads share the filters, so they are rarely touched."""
-    if image.height * image.width <= (Image.MAX_IMAGE_PIXELS or np.inf):
-        return contextlib.nullcontext()
-    return warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
-
-
-def _unused_parts(image: Image.Image) -> list[str]:
-    """The remarks on the bands and pages that decoding never sees."""
-    remarks = []
-    if getattr(image, "tag_v2", {}).get(ExifTags.Base.SamplesPerPixel, 1) > len(image.getbands()):
-        remarks.append(FURTHER_BAND)
-    # The further pictures of a phone's photo are previews, and so are a TIFF's smaller pages.
-    has_more_pages = image.format not in ("MPO", "HEIF") and getattr(image, "is_animated", False)
-    if has_more_pages and image.format == "TIFF":
-        height, width = image.height, image.width
-        with contextlib.suppress(Exception):  # a later page that Pillow cannot open does not spoil the first
-            image.seek(1)
-            has_more_pages = image.height * image.width >= height * width
-        image.seek(0)
-    if has_more_pages:
-        remarks.append(SEVERAL_PAGES)
-    return remarks
+def _pillow_heif() -> Any:
+    """Imported on first use, so that an installation can leave out the GPL codec in its wheels."""
+    try:
+        import pillow_heif
+    except ImportError as error:
+        raise InputError(
+            f"it is a HEIC photo, and pillow-heif cannot be imported ({error}). Run "
+            "`pip install pillow-heif`, or convert the photo to JPEG."
+        ) from error
+    return pillow_heif

@@ -4,16 +4,15 @@ import contextlib
 import dataclasses
 import logging
 import re
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 import cv2
 import numpy as np
 from jaxtyping import UInt8
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from autoassign_jax.data.decoders import SEVERAL_PAGES, opened, stored_pixels
+from autoassign_jax.data.decoders import stored_header, stored_pixels
 from autoassign_jax.data.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MEBIBYTE
 from autoassign_jax.data.pixels import PIXEL_REMARKS
 from autoassign_jax.data.pixels import to_rgb as to_rgb
@@ -30,8 +29,6 @@ IMAGE_SUFFIXES = frozenset(
 
 _UNROTATED, _RESIZED = "EXIF rotation ignored", "image of another size"
 REMARKS = PIXEL_REMARKS | {
-    SEVERAL_PAGES: "Only its first page or frame is used. If the objects are on others, save the three "
-    "bands that show them best as one RGB image.",
     _UNROTATED: "The annotated size is that of the image before its EXIF rotation, so it is used unrotated. "
     "Look at its boxes with `autoassign check-data`.",
     _RESIZED: "It has the annotated ratio but not the annotated size, and is scaled to fit its boxes.",
@@ -141,8 +138,7 @@ def decode_image(data: bytes, *, name: str, upright: bool = True) -> UInt8[np.nd
 
 
 def _decode(data: bytes, *, upright: bool) -> tuple[UInt8[np.ndarray, "height width 3"], list[str]]:
-    with opened(data) as image:
-        swap, rows, columns = _TURNS[_orientation(image) if upright else 1]
+    swap, rows, columns = _TURNS[_header(data).orientation if upright else 1]
     pixels, remarks = stored_pixels(data)
     turned = (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
     return np.ascontiguousarray(turned), remarks
@@ -150,8 +146,8 @@ def _decode(data: bytes, *, upright: bool) -> tuple[UInt8[np.ndarray, "height wi
 
 def read_header(source: bytes | Path, *, name: str = "data") -> Header:
     """The stored size and EXIF orientation of an image, without decoding it."""
-    with _naming(str(source) if isinstance(source, Path) else name), opened(source) as image:
-        return Header((image.height, image.width), _orientation(image))
+    with _naming(str(source) if isinstance(source, Path) else name):
+        return _header(source)
 
 
 def image_size(source: bytes | Path) -> tuple[int, int]:
@@ -159,15 +155,9 @@ def image_size(source: bytes | Path) -> tuple[int, int]:
     return read_header(source).size
 
 
-def _orientation(image: Image.Image) -> int:
-    # Not getexif(), which decodes a whole PNG. A TIFF has no such block: Pillow turns it by itself.
-    exif = Image.Exif()
-    try:
-        exif.load(image.info.get("exif", b""))
-        orientation = exif.get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, ValueError, struct.error):  # viewers ignore a damaged block too
-        return 1
-    return orientation if orientation in _TURNS else 1
+def _header(source: bytes | Path) -> Header:
+    height, width, orientation = stored_header(source)
+    return Header((height, width), int(orientation) if orientation in _TURNS else 1)
 
 
 @contextlib.contextmanager
@@ -186,10 +176,7 @@ def _naming(name: str) -> Iterator[None]:
         elif isinstance(error, Image.DecompressionBombError):
             cause = f"it is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Shrink it or cut it into tiles."
         elif isinstance(error, UnidentifiedImageError):
-            cause = (
-                "it is empty, damaged or in an unsupported format, such as a TIFF of many bands. "
-                "Save it again as JPEG or PNG."
-            )
+            cause = "it is empty, damaged or in an unsupported format. Save it again as JPEG or PNG."
         elif isinstance(error, OSError) and error.strerror:
             cause = f"{error.strerror}."
         else:

@@ -15,11 +15,14 @@ from autoassign_jax.errors import InputError, require
 logger = logging.getLogger(__name__)
 
 FURTHER_BAND = "further band"
+SEVERAL_PAGES = "several pages"
 TRANSPARENCY = "detail under transparency"
 NARROW_RANGE = "narrow 16-bit range"
 PIXEL_REMARKS = {
     FURTHER_BAND: "It has a band beyond its colours that does not look like transparency (alpha), such as "
-    "depth or infrared. That band is left out.",
+    "depth or infrared. Only its first three bands are used, or of two bands the first.",
+    SEVERAL_PAGES: "Only its first page or frame is used. If the objects are on others, save the three "
+    "bands that show them best as one RGB image.",
     TRANSPARENCY: "Its last band is taken for transparency (alpha), which turns some of its detail white. "
     "If that band is something else, such as a mask or depth, save the image without it.",
     NARROW_RANGE: "Its values use at most a quarter of the 16-bit range, so its contrast is stretched. "

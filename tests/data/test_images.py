@@ -1,5 +1,6 @@
 import contextlib
 import io
+import re
 import struct
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from autoassign_jax import draw_boxes
 from autoassign_jax.data.images import ImageFile, decode_image, image_size, read_image, to_rgb
 from autoassign_jax.errors import InputError
 from tests.data.exports import write_heic
@@ -77,6 +79,73 @@ def test_a_cut_off_image_is_refused_by_name(kind, share):
         decode_image(data[: int(share * len(data))], name="cut.img")
 
 
+def seen(folder, data):
+    """The pixels that the package sees in an image file with this content."""
+    (path := folder / "photo.jpg").write_bytes(data)
+    return np.asarray(draw_boxes(path, np.zeros((0, 4)), np.zeros(0, int), ["thing"]))
+
+
+JPEGS = [
+    ("RGB", {}),
+    ("RGB", {"progressive": True}),
+    ("RGB", {"restart_marker_blocks": 1}),
+    ("RGB", {"optimize": True, "subsampling": 0, "orientation": 6}),
+    ("L", {}),
+    ("CMYK", {}),
+]
+
+
+@pytest.mark.parametrize(("mode", "options"), JPEGS, ids=str)
+@pytest.mark.parametrize("end", [b"", b"\xff"], ids=["none", "half"])
+def test_a_jpeg_without_its_end_marker_is_read_in_silence(tmp_path, caplog, capfd, mode, options, end):
+    for margin in range(0, 128, 16):  # the data of a plain margin may end in zeros
+        image = Image.fromarray(np.pad(PIXELS, [(0, margin), (0, 0), (0, 0)]))
+        data = encode(image.convert(mode), "JPEG", **options)
+        np.testing.assert_array_equal(seen(tmp_path, data[:-2] + end), seen(tmp_path, data))
+    assert not caplog.records and not capfd.readouterr().err
+    with pytest.raises(OSError, match="truncated"):  # other users of Pillow are not affected
+        Image.open(io.BytesIO(data[:-99])).load()
+
+
+@pytest.mark.parametrize(("mode", "options"), JPEGS, ids=str)
+def test_a_jpeg_that_lacks_pixels_is_refused_wherever_it_is_cut(mode, options):
+    data = encode(Image.fromarray(PIXELS).convert(mode), "JPEG", **options)
+    for length in range(data.index(b"\xff\xda") + 18, len(data) - 4):
+        with pytest.raises(InputError, match="cut short"):
+            decode_image(data[:length], name="x")
+
+
+def test_zeros_in_place_of_a_jpegs_end_are_no_pixels(tmp_path):
+    data = encode(PIXELS, "JPEG")
+    np.testing.assert_array_equal(seen(tmp_path, data[:-2] + bytes(4096)), seen(tmp_path, data))
+    with pytest.raises(InputError, match="ends before its last pixel"):
+        seen(tmp_path, data[:-300] + bytes(4096))
+
+
+def test_an_end_marker_does_not_hide_missing_pixels(tmp_path):
+    with pytest.raises(InputError, match="ends before its last pixel"):
+        seen(tmp_path, encode(PIXELS, "JPEG")[:-300] + b"\xff\xd9")
+    assert (seen(tmp_path, encode(Image.new("RGB", (99, 99), "gray"), "JPEG", optimize=True)) == 128).all()
+
+
+@pytest.mark.parametrize(("kind", "marker"), [("PNG", 12), ("GIF", 1)])
+def test_other_formats_need_no_end_marker_either(tmp_path, kind, marker):
+    data = encode(PIXELS, kind)
+    np.testing.assert_array_equal(seen(tmp_path, data[:-marker]), seen(tmp_path, data))
+
+
+def test_only_heic_photos_need_pillow_heif(tmp_path):
+    write_heic(tmp_path / "a.heic", Image.fromarray(PIXELS))
+    (tmp_path / "a.jpg").write_bytes(encode(PIXELS, "JPEG"))
+    program = (
+        "import sys; sys.modules['pillow_heif'] = None; from autoassign_jax import draw_boxes\n"
+        "for name in ('a.jpg', 'a.heic'): draw_boxes(f'{sys.argv[1]}/{name}', [], [], ['thing']); print(name)"
+    )
+    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
+    assert done.stdout == "a.jpg\n"
+    assert re.search(r"InputError: .*a\.heic: .*`pip install pillow-heif`", done.stderr)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("side", [13_300, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
@@ -98,7 +167,9 @@ def test_an_ambiguous_array_is_refused(array):
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=150)
 @given(
-    st.sampled_from(["JPEG", "PNG", "WEBP", "GIF"]), st.integers(0, 400), st.binary(min_size=1, max_size=2)
+    st.sampled_from(["JPEG", "PNG", "WEBP", "GIF", "TIFF"]),
+    st.integers(0, 400),
+    st.binary(min_size=1, max_size=2),
 )
 def test_a_damaged_image_gives_pixels_or_an_input_error(kind, at, noise):
     data = encode(PIXELS, kind, orientation=6)
