@@ -1,6 +1,7 @@
-"""Downloads that resume, are checked against their hash, and are never seen half written."""
+"""Downloads that resume, are checked against any known hash, and are never seen half written."""
 
 import concurrent.futures
+import contextlib
 import hashlib
 import http.client
 import logging
@@ -12,10 +13,9 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
 
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.files import cache_directory, locked
@@ -23,33 +23,40 @@ from autoassign_jax.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 TIMEOUT_SECONDS = 8.0
 """How long a server may stay silent."""
 RETRY_SECONDS = (0.5, 1.5, 4.0)
 """The pauses before trying again after a server's error or a failed name lookup, which often pass."""
+HASHED_NAMES = ("https://download.pytorch.org/",)
+"""Where a name such as resnet50-0676ba61.pth gives the start of the file's SHA-256: torchvision checks that
+too. OpenMMLab's names look the same, but some are not the hash, and its own tools do not check them."""
+_HASH_IN_NAME = re.compile(r"-([0-9a-f]{8,64})\.[\w.]+$")
 _CHUNK_BYTES = 2**20
-# PyTorch's convention, "resnet50-5891d200.pth", except for what reads as a date.
-_HASH_IN_NAME = re.compile(r"-(?!20\d\d[01]\d[0-3]\d\.)([0-9a-f]{8,64})\.[\w.]+$")
 
 
-def cached_download(url: str) -> Path:
-    """The file at `url`, from the cache if it is there.
+@contextlib.contextmanager
+def cached_download(url: str) -> Iterator[Path]:
+    """The file at `url`, from the cache if it is there, for the block to read.
 
-    Its SHA-256, or the start of it, is taken from a `#sha256=...` fragment or from the file's name.
+    A `#sha256=...` fragment gives its SHA-256, or the start of it. If the block raises `InputError`, the file
+    leaves the cache: it may be a proxy's login page, or cut short by a server that gives no size.
     """
     url, _, fragment = url.partition("#")
     name = re.sub(r"[^\w.-]", "_", url.partition("?")[0].rpartition("/")[2]).strip(".") or "file"
+    match = None
     if fragment:
         match = re.fullmatch(r"sha256=([0-9a-fA-F]{8,64})", fragment)
         require(match, f"{_shown(url)} must end in #sha256= and 8 to 64 hex digits, not in {fragment!r}.")
-    else:
+    elif url.startswith(HASHED_NAMES):
         match = _HASH_IN_NAME.search(name)
-    if not match:
-        logger.warning("%s cannot be checked. Add #sha256=HASH to the URL to check it.", _shown(url))
     folder = cache_directory() / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:16]
-    return download(url, folder / name, sha256_prefix=match[1] if match else None)
+    path = download(url, folder / name, sha256_prefix=match[1] if match else None)
+    try:
+        yield path
+    except InputError as error:
+        with contextlib.suppress(OSError):  # a read-only cache must not hide the cause
+            path.unlink()
+        raise InputError(f"{error} It came from {_shown(url)}, and is fetched again next time.") from error
 
 
 def download(
@@ -90,32 +97,6 @@ def require_free_space(folder: Path, needed: int) -> None:
     )
 
 
-def retried(work: Callable[[], T]) -> T:
-    """`work()`, tried again a few times if it fails for a cause that may pass."""
-    for pause in RETRY_SECONDS:
-        try:
-            return work()
-        except Exception as error:
-            if not _is_passing(error):
-                raise
-            logger.info("The server cannot be reached, or has failed. Trying again in %g s.", pause)
-        time.sleep(pause)
-    return work()
-
-
-def _is_passing(error: BaseException | None) -> bool:
-    """Whether the error is, or comes from, an answer of 5xx or a failed name lookup."""
-    if error is None:
-        return False
-    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", 0)
-    is_lookup = isinstance(error, socket.gaierror)
-    return (
-        is_lookup
-        or status >= HTTPStatus.INTERNAL_SERVER_ERROR
-        or _is_passing(error.__cause__ or error.__context__)
-    )
-
-
 def _fetch(url: str, part: Path, size: int | None) -> None:
     """Complete `part`, connecting again for as long as each connection gets further."""
     while _length(part) != size or not part.exists():
@@ -131,7 +112,7 @@ def _fetch(url: str, part: Path, size: int | None) -> None:
 def _transfer(url: str, part: Path, size: int | None) -> None:
     start = _length(part)
     try:
-        response = retried(lambda: _open(url, start))
+        response = _open_with_retries(url, start)
     except urllib.error.HTTPError as error:
         error.close()
         if not start or error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
@@ -162,6 +143,19 @@ def _transfer(url: str, part: Path, size: int | None) -> None:
             os.fsync(file.fileno())
     if _length(part) < (total or size or 0):
         raise ConnectionError("the connection closed early")
+
+
+def _open_with_retries(url: str, start: int) -> http.client.HTTPResponse:
+    for pause in RETRY_SECONDS:
+        try:
+            return _open(url, start)
+        except urllib.error.URLError as error:
+            is_servers_fault = getattr(error, "code", 0) >= HTTPStatus.INTERNAL_SERVER_ERROR
+            if not (is_servers_fault or isinstance(error.reason, socket.gaierror)):
+                raise
+            logger.info("The server cannot be reached, or has failed. Trying again in %g s.", pause)
+        time.sleep(pause)
+    return _open(url, start)
 
 
 def _open(url: str, start: int) -> http.client.HTTPResponse:

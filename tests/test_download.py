@@ -146,28 +146,32 @@ def test_only_web_urls_are_accepted(tmp_path):
         download((tmp_path / "b").as_uri(), tmp_path / "a")
 
 
-@pytest.mark.parametrize("pattern", ["/resnet50_msra-{}.pth", "/w-{}.pth.tar?raw=1", "/w.pth#sha256={}"])
-def test_the_hash_is_taken_from_the_url(server, tmp_path, caplog, pattern):
+def fetched(url):
+    with cached_download(url) as path:
+        return path.read_bytes()
+
+
+@pytest.mark.parametrize("pattern", ["/resnet50-{}.pth", "/w-{}.pth.tar?raw=1", "/w.pth#sha256={}"])
+def test_a_hash_that_the_user_or_the_publisher_vouches_for_is_checked(server, monkeypatch, pattern):
+    if "#" not in pattern:
+        monkeypatch.setattr(module, "HASHED_NAMES", (server.url,))
     right, wrong = pattern.format(SHA256[:8]), pattern.format("abcdef12")
     server.files = {url.partition("#")[0].partition("?")[0]: DATA for url in (right, wrong)}
-    path = cached_download(server.url + right)
-    assert path.read_bytes() == DATA
-    assert path.is_relative_to(tmp_path / "cache")
-    assert "cannot be checked" not in caplog.text
+    assert fetched(server.url + right) == DATA
     with pytest.raises(InputError, match="does not start with abcdef12"):
-        cached_download(server.url + wrong)
+        fetched(server.url + wrong)
 
 
-@pytest.mark.parametrize("name", ["w.pth", "w-20240131.pth"])
-def test_files_without_a_hash_warn_and_are_told_apart_by_url(server, caplog, name):
+@pytest.mark.parametrize("name", ["w.pth", "resnet50_msra-5891d200.pth"])
+def test_other_files_are_taken_in_silence_and_told_apart_by_url(server, tmp_path, caplog, name):
     server.files = {f"/one/{name}": b"1", f"/two/{name}": b"2"}
-    assert [cached_download(server.url + path).read_bytes() for path in server.files] == [b"1", b"2"]
-    assert "cannot be checked" in caplog.text
+    assert [fetched(server.url + path) for path in server.files] == [b"1", b"2"]
+    assert len(list((tmp_path / "cache").rglob(name))) == 2 and not caplog.records
 
 
 def test_a_malformed_hash_is_refused(server):
     with pytest.raises(InputError, match="hex digits"):
-        cached_download(f"{server.url}/a#sha256=xyz")
+        fetched(f"{server.url}/a#sha256=xyz")
 
 
 def test_a_servers_error_and_a_failed_name_lookup_are_tried_again(server, tmp_path, monkeypatch):

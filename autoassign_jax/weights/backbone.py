@@ -61,23 +61,23 @@ def _resnet(
 
 def _read(spec: str) -> tuple[Any, object, Path | None]:
     """The checkpoint, what messages call it, and its config.json if it lies in a folder like the hub's."""
-    path, is_hub_layout = _locate(spec)
-    checkpoint = read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_pth(path)
-    return (
-        checkpoint,
-        path if "://" in spec else spec,
-        path.with_name(SETTINGS_FILE) if is_hub_layout else None,
-    )
-
-
-def _locate(spec: str) -> tuple[Path, bool]:
-    """The file of the weights, and whether it lies in a folder like the hub's."""
     if "://" in spec:
-        return cached_download(spec), False
+        with cached_download(spec) as path:
+            return _read_file(path), path, None
+    path = _locate(spec)
+    return _read_file(path), spec, path.with_name(SETTINGS_FILE) if path.name in WEIGHT_FILES else None
+
+
+def _read_file(path: Path) -> Any:
+    return read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_pth(path)
+
+
+def _locate(spec: str) -> Path:
+    """The file of the weights, on this machine or else from the hub."""
     path = Path(spec).expanduser()
     for file in (path, *(path / name for name in WEIGHT_FILES)):
         if file.is_file():
-            return file, file.name in WEIGHT_FILES
+            return file
     require(
         re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", spec)
         and not spec.endswith(_FILE_SUFFIXES)
@@ -85,4 +85,4 @@ def _locate(spec: str) -> tuple[Path, bool]:
         f"There are no backbone weights at {spec}. Give a .safetensors or .pth file, a URL, or a name on the "
         "Hugging Face hub, such as timm/resnet50.a1_in1k.",
     )
-    return hub_weights(spec), True
+    return hub_weights(spec)

@@ -1,4 +1,7 @@
-"""A backbone's files or a saved model from the Hugging Face hub, or from its cache."""
+"""A backbone's files or a saved model from the Hugging Face hub, or from its cache.
+
+The hub's client retries, waits out a rate limit, and falls back on its cache, so none of that is done here.
+"""
 
 import contextlib
 import json
@@ -8,7 +11,6 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from autoassign_jax.download import TIMEOUT_SECONDS, retried
 from autoassign_jax.errors import InputError
 from autoassign_jax.weights.folder import INDEX, WEIGHTS
 
@@ -30,25 +32,17 @@ def hub_weights(spec: str) -> Path:
     revision = chosen or REVISIONS.get(name)
     try:
         for file in WEIGHT_FILES:
-            if isinstance(
-                cached := huggingface_hub.try_to_load_from_cache(name, file, revision=revision), str
-            ):
+            cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+            if isinstance(cached, str):
                 return Path(cached)
+        logger.info("Downloading %s from the Hugging Face hub.", name)
         _download(name, revision, SETTINGS_FILE)  # first, so that cached weights are never without it
         for file in WEIGHT_FILES:
             if path := _download(name, revision, file):
                 return path
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        raise InputError(
-            f"{spec} is no file, and the Hugging Face hub has no such model for you"
-            f"{f' (HTTP {status})' if status else ''}. Check the name, such as timm/resnet50.a1_in1k."
-        ) from error
     except Exception as error:  # the hub's HTTP library has errors of its own
-        cause = str(error).rstrip(".") or type(error).__name__
         raise InputError(
-            f"Cannot fetch {name} from the Hugging Face hub: {cause}. "
-            "Check the connection, or give the backbone's weights as a file."
+            f"{spec} is no file, and cannot be fetched from the Hugging Face hub. {_advice(error)}"
         ) from error
     raise InputError(f"The Hugging Face hub has no {' or '.join(WEIGHT_FILES)} for {name}. Check the name.")
 
@@ -56,32 +50,34 @@ def hub_weights(spec: str) -> Path:
 def hub_model(name: str) -> Path:
     """The folder of the hub's saved model `name`: its newest version, or out of reach, the cached one."""
     try:
-        url = huggingface_hub.hf_hub_url(name, INDEX)
-        revision = huggingface_hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).commit_hash
         index = Path(huggingface_hub.hf_hub_download(name, INDEX))
         weights = _weights_named_in(index)
         if weights:  # else reading the folder says what is wrong
-            huggingface_hub.hf_hub_download(name, weights, revision=revision)
-        return index.parent
-    except (
-        errors.RepositoryNotFoundError,
-        errors.RemoteEntryNotFoundError,
-        errors.HFValidationError,
-    ) as error:
-        raise InputError(
-            f"There is no folder {name}, and the Hugging Face hub has no saved model of that name for you. "
-            f"Such a model has a {INDEX}. For a private one, log in with `hf auth login`."
-        ) from error
+            huggingface_hub.hf_hub_download(name, weights, revision=index.parent.name)  # the same commit
     except Exception as error:  # the hub's HTTP library has errors of its own
-        cause = str(error).rstrip(".") or type(error).__name__
-        cached = huggingface_hub.try_to_load_from_cache(name, INDEX)
-        if not isinstance(cached, str):
-            raise InputError(
-                f"There is no folder {name}, and it cannot be fetched from the Hugging Face hub: {cause}. "
-                "Check the name and the connection."
-            ) from error
-        logger.info("The Hugging Face hub is out of reach, so the cached %s is used.", name)
-        return Path(cached).parent
+        raise InputError(
+            f"There is no folder {name}, and it cannot be fetched from the Hugging Face hub. {_advice(error)}"
+        ) from error
+    return index.parent
+
+
+def _advice(error: BaseException) -> str:
+    """What to do about an error of the client, and the client's own reason."""
+    if isinstance(error, errors.LocalEntryNotFoundError):  # which only says that the cache did not help
+        error = error.__cause__ or error
+    match error:
+        case errors.GatedRepoError():
+            advice = "The model is gated: ask for access on its page, and log in with `hf auth login`."
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            advice = "Check the name. For a private model, log in with `hf auth login`."
+        case errors.RevisionNotFoundError():
+            advice = "Check the revision after the @."
+        case errors.RemoteEntryNotFoundError():
+            advice = f"It is not a saved model, which has a {INDEX} and the weights that this names."
+        case _:
+            advice = "Try again later, or copy its files from elsewhere and give their folder."
+    reason = " ".join(str(error).split()) or type(error).__name__
+    return f"{advice}\nThe hub's client says: {reason}"
 
 
 def _weights_named_in(index: Path) -> str | None:
@@ -93,9 +89,5 @@ def _weights_named_in(index: Path) -> str | None:
 
 def _download(name: str, revision: str | None, file: str) -> Path | None:
     with contextlib.suppress(errors.RemoteEntryNotFoundError):
-        # Asked once beforehand, because the download keeps trying a hub that is out of reach for minutes.
-        url = huggingface_hub.hf_hub_url(name, file, revision=revision)
-        retried(lambda: huggingface_hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS))
-        logger.info("Downloading %s of %s.", file, name)
         return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
     return None

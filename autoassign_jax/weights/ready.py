@@ -21,7 +21,7 @@ COCO_URL = (
     "https://download.openmmlab.com/mmdetection/v2.0/autoassign/auto_assign_r50_fpn_1x_coco/"
     "auto_assign_r50_fpn_1x_coco_20210413_115540-5e17991f.pth"
 )
-MIRROR_VARIABLE = "AUTOASSIGN_COCO_URL"
+MIRROR_VARIABLE = "AUTOASSIGN_COCO_MODEL_URL"
 
 
 def coco_model(given: ModelConfig | None) -> SavedModel:
@@ -38,8 +38,9 @@ def coco_model(given: ModelConfig | None) -> SavedModel:
         with locked(folder.with_name(f"{folder.name}.lock")):
             if not folder.exists():
                 logger.info("Fetching the COCO model. This happens once: it is then kept in %s.", folder)
-                checkpoint = cached_download(url)
-                save_model(folder, read_checkpoint(checkpoint, Config()))
+                with cached_download(url) as checkpoint:
+                    saved = read_checkpoint(checkpoint, Config())
+                save_model(folder, saved)
                 checkpoint.unlink()
     except OSError as error:
         raise InputError(

@@ -1,7 +1,7 @@
-import hashlib
 import json
 import logging
 import re
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -77,8 +77,11 @@ def test_weights_like_the_recipes_load_from_a_url(tmp_path):
     }
     write_pth(tmp_path / "r.pth", {"state_dict": state})
     data = (tmp_path / "r.pth").read_bytes()
-    name = f"/resnet18_msra-{hashlib.sha256(data).hexdigest()[:8]}.pth"
+    name = "/resnet18_msra-5891d200.pth"  # which is not its hash
     with serving() as server:
+        server.files[name] = data[:-100]
+        with pytest.raises(InputError, match="cut short"):
+            start(server.url + name)
         server.files[name] = data
         model = start(server.url + name)
     assert_has_the_resnet(model, "caffe")
@@ -150,12 +153,11 @@ def test_a_cached_hub_model_needs_no_connection_and_must_be_a_plain_resnet(tmp_p
             start("some/resnet")
 
 
-@pytest.mark.parametrize("hangs", [False, True])
-def test_a_hub_out_of_reach_is_named(hub_at, monkeypatch, hangs):
-    monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.2)
-    with dead_url(hangs=hangs) as url:
+def test_a_hub_out_of_reach_is_named(hub_at, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
+    with dead_url() as url:
         hub_at(url)
-        with pytest.raises(InputError, match=r"Cannot fetch some/resnet .* Check the connection"):
+        with pytest.raises(InputError, match=r"(?s)some/resnet .* cannot be fetched .*refused"):
             start("some/resnet")
 
 

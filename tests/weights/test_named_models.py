@@ -1,23 +1,26 @@
 """The ready model and the hub's models, from servers of the tests' own."""
 
-import hashlib
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 
-from autoassign_jax import Config, Detector, InputError, build_model, load_config
+from autoassign_jax import BackboneConfig, Config, Detector, InputError, ModelConfig, build_model, load_config
+from autoassign_jax.cli import prepare_coco
 from autoassign_jax.models.tensors import tensors_of
 from autoassign_jax.weights import hub
 from autoassign_jax.weights.folder import save_model
 from autoassign_jax.weights.load import load_model
+from tests.data.tfds.coco_folder import write_coco, write_zips
 from tests.file_server import dead_url, serving
 from tests.weights.detectors import GOLDEN, assert_same_tensors, tiny_detector
 
 CHECKPOINT = (GOLDEN / "tiny_caffe.pth").read_bytes()
-NAME = f"/auto_assign_20210413_115540-{hashlib.sha256(CHECKPOINT).hexdigest()[:8]}.pth"
+NAME = "/auto_assign_20210413_115540-5e17991f.pth"
+"""As with some of OpenMMLab's files, the end of the name is not the start of the hash."""
 
 
 @pytest.fixture(autouse=True)
@@ -27,10 +30,18 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOASSIGN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     with serving() as server:
-        monkeypatch.setenv("AUTOASSIGN_COCO_URL", server.url + NAME)
+        monkeypatch.setenv("AUTOASSIGN_COCO_MODEL_URL", server.url + NAME)
         point_the_hub_at(server.url, monkeypatch)
         server.files[NAME] = CHECKPOINT
         yield server
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The seconds that the hub's client would have waited."""
+    pauses = []
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=pauses.append))
+    return pauses
 
 
 def point_the_hub_at(url, monkeypatch):
@@ -56,10 +67,29 @@ def test_coco_resumes_its_download_and_is_then_kept_converted(server, tmp_path):
     assert Detector.load("coco").class_names == wanted.class_names and server.requests
 
 
-def test_a_download_with_another_hash_is_refused(server):
-    server.files[NAME] = CHECKPOINT + b"\0"
+def test_a_download_with_another_hash_than_the_users_is_refused(server, monkeypatch):
+    monkeypatch.setenv("AUTOASSIGN_COCO_MODEL_URL", f"{server.url}{NAME}#sha256=5e17991f")
     with pytest.raises(InputError, match="SHA-256"):
         Detector.load("coco")
+
+
+@pytest.mark.parametrize("content", [CHECKPOINT[:-100], b"<html>Log in</html>"], ids=["cut", "page"])
+def test_a_download_that_is_no_whole_checkpoint_is_not_kept(server, content):
+    server.files[NAME] = content
+    with pytest.raises(InputError, match=r"as a PyTorch checkpoint.*fetched again next time"):
+        Detector.load("coco")
+    server.files[NAME] = CHECKPOINT
+    assert Detector.load("coco").class_names
+
+
+def test_the_data_set_and_the_checkpoint_each_have_their_own_mirror(server, tmp_path, monkeypatch):
+    with serving() as mirror:
+        mirror.files = write_zips(write_coco(tmp_path / "source"), tmp_path / "zips")
+        monkeypatch.setenv("AUTOASSIGN_COCO_URL", mirror.url)
+        assert Detector.load("coco").class_names
+        assert prepare_coco.main(["--to", "tfds"]) == 0
+    assert {path for path, _ in mirror.requests} == mirror.files.keys()
+    assert [path for path, _ in server.requests] == [NAME]
 
 
 def test_a_local_model_called_coco_wins_but_a_data_set_does_not(server, tmp_path):
@@ -80,12 +110,9 @@ def test_a_saved_model_loads_by_its_hub_name_and_then_without_the_hub(server, tm
             server.files[f"/someone/pets/resolve/{revision}/{file.name}"] = file.read_bytes()
     assert_same_tensors(tensors_of(Detector.load("someone/pets").model), tensors_of(saved.model))
     server.headers["X-Error-Code"] = "RepoNotFound"
-    with pytest.raises(
-        InputError, match="no folder someone/typo, and the Hugging Face hub has no saved model"
-    ):
+    with pytest.raises(InputError, match=r"no folder someone/typo.*Check the name"):
         Detector.load("someone/typo")
 
-    monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.2)
     with dead_url() as url:
         point_the_hub_at(url, monkeypatch)
         assert Detector.load("someone/pets").min_score == 0.7
@@ -125,11 +152,44 @@ def test_a_backbone_comes_from_its_pinned_revision_despite_a_passing_error(
     server, monkeypatch, spec, revision
 ):
     point_the_hub_at(server.url, monkeypatch)
-    monkeypatch.setattr("autoassign_jax.download.RETRY_SECONDS", (0,))
     folder = f"/{spec.partition('@')[0]}/resolve/{revision}"
     server.files |= {f"{folder}/config.json": b"{}", f"{folder}/model.safetensors": b"weights"}
     server.headers["X-Repo-Commit"], server.errors[f"{folder}/config.json"] = "a" * 40, [503]
     assert hub.hub_weights(spec).read_bytes() == b"weights"
+
+
+def test_a_rate_limit_is_waited_out(server, pauses):
+    folder = "/owner/net/resolve/main"
+    server.files |= {f"{folder}/config.json": b"{}", f"{folder}/model.safetensors": b"weights"}
+    server.headers |= {"X-Repo-Commit": "a" * 40, "RateLimit": '"resolvers";r=0;t=55'}
+    server.errors[f"{folder}/config.json"] = [429, 429]
+    assert hub.hub_weights("owner/net").read_bytes() == b"weights"
+    assert sum(pauses) >= 55
+
+
+def as_backbone(name):
+    return build_model(Config(model=ModelConfig(backbone=BackboneConfig(weights=name))), ["thing"])
+
+
+@pytest.mark.parametrize("load", [Detector.load, as_backbone])
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (429, None, "Try again later.*429 Too Many Requests"),
+        (503, None, "Try again later.*503 Service Unavailable"),
+        (401, "GatedRepo", "is gated.*hf auth login"),
+        (401, "RepoNotFound", "Check the name.*Repository Not Found"),
+        (404, "RevisionNotFound", "Check the revision"),
+    ],
+)
+def test_the_hubs_own_reason_is_passed_on(server, load, status, code, message):
+    server.headers |= {"X-Error-Code": code} if code else {}
+    server.errors = {
+        f"/owner/net/resolve/main/{file}": [status] * 99 for file in ("config.json", "model.json")
+    }
+    with pytest.raises(InputError, match=f"(?s){message}") as refusal:
+        load("owner/net")
+    assert ("Check the name" in str(refusal.value)) == (code == "RepoNotFound")
 
 
 def test_every_hub_backbone_of_the_shipped_configs_is_pinned():
