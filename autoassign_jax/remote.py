@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from etils import epath
+from etils.epath import backend, gpath
 
 from autoassign_jax.errors import InputError, require
 
@@ -19,8 +20,16 @@ logger = logging.getLogger(__name__)
 Place: TypeAlias = Path | epath.Path
 """A local path, or one on gs://."""
 
-_SCHEME = re.compile(r"([A-Za-z][\w+.-]+):/+(.*)")
-"""`pathlib` turns the two slashes into one, so one will do."""
+_SCHEME = re.compile(r"([A-Za-z][\w+.-]+):[/\\]+(.*)")
+"""`pathlib` turns the two slashes into one, and on Windows into a backslash, so either will do."""
+
+
+class _BucketPath(gpath.PosixGPath):
+    """Always reached through gcsfs. etils would switch to `tf.io.gfile` wherever TensorFlow is installed."""
+
+    @property
+    def _backend(self) -> backend.Backend:
+        return backend.fsspec_backend
 
 
 def place(path: str | os.PathLike[str]) -> Place:
@@ -37,7 +46,7 @@ def place(path: str | os.PathLike[str]) -> Place:
         f"Cannot use {url[1]}://{url[2]}: only local folders and gs://BUCKET/FOLDER work. Mount that "
         "storage, or copy from or to it.",
     )
-    remote = epath.Path(f"gs://{url[2]}")
+    remote = _BucketPath("gs://" + url[2].replace("\\", "/"))
     try:
         with as_os_errors():
             next(remote.glob("*"), None)
@@ -83,13 +92,16 @@ def copy_file(source: Place, target: Place) -> None:
 
 
 def files_under(folder: Place) -> list[str]:
-    """The path of each file within `folder`, at any depth."""
+    """The path of each file within `folder`, at any depth. It has forward slashes, as a bucket's keys do."""
     with as_os_errors():
         walk = epath.Path(folder).walk(on_error=_raise) if folder.exists() else ()
-        # A remote walk gives its folders without the scheme.
-        top = str(folder).removeprefix("gs://")
-        found = [f"{str(root).removeprefix('gs://')}/{name}" for root, _, names in walk for name in names]
-    return sorted(path.removeprefix(top).lstrip("/") for path in found if not path.endswith("/"))
+        found = [f"{_key(root)}/{name}" for root, _, names in walk for name in names]
+    return sorted(path.removeprefix(_key(folder)).lstrip("/") for path in found if not path.endswith("/"))
+
+
+def _key(folder: Place) -> str:
+    """Without the scheme, which a remote walk leaves out."""
+    return folder.as_posix().removeprefix("gs://")
 
 
 def copy_folder(source: Place, target: Place, *, without: str | None = None) -> None:

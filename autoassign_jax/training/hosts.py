@@ -40,8 +40,21 @@ def join_hosts(config: RuntimeConfig) -> None:
     if jax.process_count() > 1:
         # Only the leader writes the cache, and a program from there can hang with one that was just compiled.
         jax.config.update("jax_enable_compilation_cache", False)
-    # Collectives set up their connections at first use, and give up on a host that is still compiling.
-    gather(None)
+    _connect_devices()
+
+
+def _connect_devices() -> None:
+    """Collectives set up their connections at first use, and give up on a host that is still compiling."""
+    try:
+        gather(None)
+    except jax.errors.JaxRuntimeError as error:
+        if "invalid device ordinal" not in str(error):
+            raise
+        raise InputError(
+            'NCCL cannot reach the other GPUs of this node ("invalid device ordinal"), as happens when each '
+            "task sees only its own. With Slurm, ask for --gpus-per-node in place of --gpus-per-task, and "
+            "leave out --gpu-bind. Elsewhere, start one process for each node."
+        ) from error
 
 
 def check_same_everywhere(config: Config, data_digest: str) -> None:

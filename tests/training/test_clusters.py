@@ -6,11 +6,12 @@ import signal
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import jax
 import pytest
 
-from autoassign_jax import InputError, OutOfMemoryError, RuntimeConfig, TrainingError, files
+from autoassign_jax import Config, InputError, OutOfMemoryError, RuntimeConfig, TrainingError, files, train
 from autoassign_jax.training import hosts, memory, run_folder
 from autoassign_jax.training.compiled_step import CompiledStep
 from autoassign_jax.training.slurm import own_gpus
@@ -52,6 +53,18 @@ def test_those_gpus_reach_jax(monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
     hosts.join_hosts(RuntimeConfig())
     assert [call["local_device_ids"] for call in calls] == [[0, 1, 2, 3]]
+
+
+def test_gpus_that_nccl_cannot_reach_get_advice_in_place_of_a_traceback(tmp_path, monkeypatch):
+    failure = jax.errors.JaxRuntimeError(
+        "INTERNAL: NCCL operation ncclGroupEnd() failed: unhandled cuda error. Last NCCL warning(error) log "
+        "entry (may be unrelated) 'Cuda failure 101 'invalid device ordinal''."
+    )
+    monkeypatch.setattr(jax.distributed, "initialize", mock.Mock())
+    monkeypatch.setattr(hosts, "gather", mock.Mock(side_effect=failure))
+    runtime = RuntimeConfig(coordinator="localhost:1", num_processes=2, process_id=0)
+    with pytest.raises(InputError, match="--gpus-per-node in place of --gpus-per-task"):
+        train(Config(out=tmp_path, runtime=runtime))
 
 
 @pytest.mark.slow

@@ -1,12 +1,13 @@
 """Runs and saved models on gs://."""
 
 import signal
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from unittest import mock
 
 import numpy as np
 import pytest
 from etils import epath
+from etils.epath import gpath
 
 from autoassign_jax import Detector, InputError, load_config, train
 from autoassign_jax.cli.train import parse_config
@@ -69,6 +70,27 @@ def test_a_model_is_saved_replaced_and_loaded_remotely(untrained, bucket):
         untrained.save(bucket)
     with pytest.raises(InputError, match="There is no gs://bucket/other"):
         Detector.load(f"{bucket}/other")
+
+
+def test_an_address_that_went_through_a_windows_path_names_the_same_keys(untrained, bucket):
+    untrained.save(PureWindowsPath(f"{bucket}/models/best"))
+    assert "models/best/model.json" in files_under(place(bucket))
+
+
+def test_the_files_of_a_windows_folder_get_keys_with_forward_slashes(monkeypatch):
+    folder = gpath.WindowsGPath(r"C:\Temp\3")
+    walk = [(folder, ["state"], ["a"]), (folder / "state" / "d", [], ["b"])]
+    monkeypatch.setattr(gpath.WindowsGPath, "exists", lambda _: True)
+    monkeypatch.setattr(gpath.WindowsGPath, "walk", lambda *_, **__: walk)
+    assert files_under(folder) == ["a", "state/d/b"]
+
+
+def test_tensorflow_does_not_change_the_route_to_a_bucket(untrained, bucket, monkeypatch):
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: True)
+    monkeypatch.setattr(gpath, "_is_zonal_gcs_bucket", lambda _: False, raising=False)  # it would ask Google
+    monkeypatch.setattr("etils.epath.backend.tf_backend", None)
+    untrained.save(f"{bucket}/model")
+    assert Detector.load(f"{bucket}/model").class_names == untrained.class_names
 
 
 @pytest.mark.parametrize(
