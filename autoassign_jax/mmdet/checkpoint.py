@@ -106,13 +106,15 @@ def _style(settings: Settings, path: Path, given: BackboneConfig, *, has_bottlen
             f"its own config says that it has the {stated} style. Leave model.backbone.style unset.",
         )
         return stated
-    style = given.style or BackboneConfig().resolved_style
+    if given.style:
+        return given.style
+    style = BackboneConfig().resolved_style
     logger.warning(
-        "%s holds no config, so it is taken to have the %s style, with %s input%s",
+        "%s holds no config, so it is taken to have the %s style, with %s input. If it has not, set "
+        "model.backbone.style in a config.",
         path,
         style,
         "BGR" if style == "caffe" else "RGB",
-        ", as your config says." if given.style else ". If it has not, set model.backbone.style in a config.",
     )
     return style
 

@@ -52,9 +52,10 @@ def test_a_checkpoint_of_mmdetection_2_is_read_and_its_config_is_not_run(tmp_pat
 @pytest.mark.parametrize(
     ("config", "style", "order"), [(None, "caffe", "BGR"), (PYTORCH_STYLE, "pytorch", "RGB")]
 )
-def test_without_a_config_the_log_says_which_style_is_taken(tmp_path, caplog, config, style, order):
+def test_without_a_config_the_log_says_which_style_is_guessed(tmp_path, caplog, config, style, order):
     saved = load_model(edited_checkpoint(tmp_path, lambda c: c.pop("meta")), config=config)
-    assert saved.model.config.backbone.style == style and f"{style} style, with {order}" in caplog.text
+    assert saved.model.config.backbone.style == style
+    assert (f"{style} style, with {order}" in caplog.text) == (config is None)
     assert saved.class_names == ("0", "1", "2")
 
 
