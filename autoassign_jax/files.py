@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,15 +39,40 @@ def atomic_path(path: "Place") -> Iterator[Path]:
             yield Path(folder, path.name)
             copy_file(Path(folder, path.name), path)
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp{path.suffix}")
-    try:
+    with atomic_paths([path], overwrite=True) as (temporary,):
         yield temporary
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
+
+
+@contextlib.contextmanager
+def atomic_paths(paths: Sequence[Path], *, overwrite: bool) -> Iterator[list[Path]]:
+    """`atomic_path` for local files that belong together: none appears until all are written.
+
+    Without `overwrite`, it raises `FileExistsError` and leaves all as they are if one exists by then.
+    """
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    temporaries = [path.with_name(f".{uuid.uuid4().hex[:8]}.tmp{path.suffix}") for path in paths]
+    try:
+        yield temporaries
+        for temporary in temporaries:
+            with temporary.open("r+b") as file:
+                os.fsync(file.fileno())
+        with contextlib.ExitStack() as on_error:
+            for path in () if overwrite else paths:
+                path.touch(exist_ok=False)  # of two processes, only one can
+                on_error.callback(path.unlink)
+            for temporary, path in zip(temporaries, paths, strict=True):
+                temporary.replace(path)
+            on_error.pop_all()
     finally:
-        temporary.unlink(missing_ok=True)
+        for temporary in temporaries:
+            temporary.unlink(missing_ok=True)
+
+
+def remove_temporaries(folder: Path, suffix: str) -> None:
+    """Delete what `atomic_path` left of such files in a process that was killed."""
+    for path in folder.glob(f".{'[0-9a-f]' * 8}.tmp{suffix}"):
+        path.unlink(missing_ok=True)
 
 
 def write_text(path: "Place", text: str) -> None:

@@ -26,6 +26,8 @@ class Arguments:
     """Images per call of StableHLO or ONNX. With dynamic, the file takes any number."""
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE-or-NAME")] = None
     """The config that the model was trained with. Only a custom backbone needs it."""
+    overwrite: bool = False
+    """Replace PATH and its companion file if they exist."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -39,15 +41,25 @@ def main(argv: Sequence[str]) -> int:
     kind, size, batch_size = arguments.format, arguments.size, arguments.batch_size
     check_options(kind, size, batch_size)
     files = files_of(arguments.out.expanduser(), kind)
-    check_destination(files)
-    for file in files:
-        require(
-            file.resolve() != arguments.model.expanduser().resolve(),
-            f"Writing {file} would replace the model that is being exported. Choose another --out.",
-        )
+    for what, source in (("model that is being exported", arguments.model), ("config", arguments.config)):
+        for file in files:
+            require(
+                source is None or not _is_same_file(file, Path(source).expanduser()),
+                f"Writing {file} would replace the {what}. Choose another --out.",
+            )
+    check_destination(files, overwrite=arguments.overwrite)
     saved = load_model(arguments.model, config=load_config(arguments.config) if arguments.config else None)
-    export_detector(saved, files[0], format=kind, size=size, batch_size=batch_size)
+    export_detector(
+        saved, files[0], format=kind, size=size, batch_size=batch_size, overwrite=arguments.overwrite
+    )
     shape = ", ".join(map(str, (batch_size, *(size or saved.resize.landscape_shape), 3)))
     summary = "" if kind == "mmdet" else f", for images of shape ({shape})"
     print(f"Wrote {' and '.join(map(str, files))}{summary}.")
     return 0
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    try:
+        return first.is_file() and first.samefile(second)
+    except OSError:
+        return False

@@ -7,29 +7,30 @@ import itertools
 import logging
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from autoassign_jax.cli.predict_paths import Stems, image_ids, stem_of
+from autoassign_jax.cli.predict_folder import OutputFolder, Plan
+from autoassign_jax.cli.predict_paths import LABELS, RESULTS, Stems, image_ids
 from autoassign_jax.data.images import read_image
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError
-from autoassign_jax.export.labels import LabelFormat, LabelSet
+from autoassign_jax.export.labels import LabelSet
 from autoassign_jax.export.results import ResultsFile
 from autoassign_jax.inference.detector import Detector, at_least
 from autoassign_jax.inference.runner import Found, Pixels, Runner
-from autoassign_jax.inference.sources import PICTURE_SUFFIX, VIDEO_SUFFIX, is_video
-from autoassign_jax.inference.video import Video, VideoWriter
+from autoassign_jax.inference.sources import PICTURE_SUFFIX, VIDEO_SUFFIX
+from autoassign_jax.inference.video import FrameInfo, Video, is_video
 from autoassign_jax.progress import progress_bar
 from autoassign_jax.structures import Prediction
 from autoassign_jax.viz.boxes import draw_on, named_marks, save_photo
 
 logger = logging.getLogger(__name__)
 
-LABELS = "labels"
+_TIME_DIGITS = 6
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -37,25 +38,19 @@ class Job:
     """Holds nothing that grows with the number of frames, and only names for the images."""
 
     def __init__(
-        self,
-        detector: Detector,
-        paths: Sequence[str],
-        out: Path,
-        *,
-        classes: Sequence[int] | None,
-        pictures: bool,
-        labels: LabelFormat | None,
+        self, detector: Detector, plan: Plan, folder: OutputFolder, *, classes: Sequence[int] | None
     ) -> None:
-        self._detector, self._out, self._draws = detector, out, pictures
-        self._images, self._videos = [p for p in paths if not is_video(p)], list(filter(is_video, paths))
+        self._detector, self._folder, self._out, self._draws = detector, folder, folder.path, plan.pictures
+        self._images, self._videos = plan.inputs.images, list(plan.inputs.videos)
         self._ids = image_ids(self._images)
         self._frame_ids = itertools.count(max(self._ids, default=0) + 1)
-        self._stems, self._label_stems = Stems(paths), Stems()
+        self._stems, self._label_stems = plan.inputs.stems, Stems()
         self._runner = Runner(detector, jax.local_devices()[:1], labels=classes)
-        self._results = ResultsFile(out / "predictions.json", detector)
-        self._labels = LabelSet(out / LABELS, labels, detector, classes) if labels else None
+        self._results = ResultsFile(self._out / RESULTS, detector)
+        self._labels = LabelSet(folder.new_labels, plan.labels, detector, classes) if plan.labels else None
         self._done, self._counts = collections.Counter[str](), collections.Counter[str]()
-        self._last_drawn = out
+        self._last_drawn: Path | None = None
+        self._lacks_output = False
         self._stop = _Stop()
         self.failures = 0
 
@@ -64,18 +59,25 @@ class Job:
         return bool(self._done)
 
     def run(self) -> None:
+        """A failure to write the results or the pre-labels ends it. Any other is reported."""
         with self._stop.listening():
-            self._run_images()
-            for path in self._videos:
-                try:
-                    self._run_video(path)
-                except InputError as error:
-                    self.report(error)
+            try:
+                with contextlib.closing(self._results):
+                    self._run_images()
+                    for path in self._videos:
+                        self._run_video(path)
+            except KeyboardInterrupt:
+                self._finish(is_complete=False)
+                raise
+            self._finish(is_complete=not self._lacks_output)
 
-    def close(self) -> None:
-        self._results.close()
-        if self._labels:
-            self._labels.close()
+    def _finish(self, *, is_complete: bool) -> None:
+        with self._stop.put_off():
+            if self._labels and self.has_results:
+                self._labels.close()
+                self._folder.publish_labels()
+            if is_complete:
+                self._folder.mark_finished()
 
     def report(self, failure: object) -> None:
         self.failures += 1
@@ -88,8 +90,8 @@ class Job:
         )
         for name, count in self._counts.most_common():
             print(f"{count:8,}  {printable(name)}")
-        if self._draws:
-            place = self._last_drawn if len(self._images) + len(self._videos) == 1 else self._out
+        if self._last_drawn:
+            place = self._last_drawn if len(self._stems) == 1 else self._out
             print(f"{'Pictures' if self._images else 'Videos'}: {printable(str(place))}")
         if self._labels:
             print(f"Pre-labels: {printable(str(self._out / LABELS))}")
@@ -104,47 +106,101 @@ class Job:
             for path, image_id in zip(self._images, self._ids, strict=True):
                 outcome = next(outcomes)
                 with self._stop.put_off():
-                    self._write_image(outcome, Path(path), image_id)
+                    self._write_image(outcome, path, image_id)
                 del outcome  # before the next image is read, which may be huge
                 update(advance=1)
 
-    def _write_image(self, outcome: Found | Exception, path: Path, image_id: int) -> None:
+    def _write_image(self, outcome: Found | Exception, name: str, image_id: int) -> None:
         if isinstance(outcome, Exception):
-            self.report(outcome)
+            if is_video(name):  # under the name of an image
+                self._videos.append(name)
+            else:
+                self.report(outcome)
             return
+        path = Path(name)
         self._results.add(outcome.prediction, image_id=image_id, file_name=path.as_posix())
         shown = self._count("Images", outcome.prediction)
         if self._labels:
             self._labels.add(self._label_stems.take(path.stem), outcome.image, shown, path)
         if self._draws:
-            self._last_drawn = self._out / (self._stems.take(path.stem) + PICTURE_SUFFIX)
+            target = self._out / (self._stems[name] + PICTURE_SUFFIX)
             try:
-                save_photo(self._last_drawn, self._drawn(outcome.image, shown))
+                save_photo(target, self._drawn(outcome, shown))
+                self._last_drawn = target
             except InputError as error:
-                self.report(error)
+                self._report_unwritten(error)
 
     def _run_video(self, path: str) -> None:
-        video, stem = Video(path), self._stems.take(stem_of(path))
-        self._last_drawn = self._out / (stem + VIDEO_SUFFIX)
-        readers = (functools.partial(np.asarray, frame) for frame in video)
-        with (
-            progress_bar(printable(Path(path).name), video.length) as update,
-            contextlib.closing(VideoWriter(self._last_drawn, video.frames_per_second)) as writer,
-            contextlib.closing(self._runner(readers, workers=1)) as outcomes,
-        ):
-            for frame, outcome in enumerate(outcomes):
-                assert isinstance(outcome, Found)
+        with contextlib.closing(self._found_in_video(path)) as frames, self._film(path) as draw:
+            for found, info in frames:
                 with self._stop.put_off():
-                    place = {"image_id": next(self._frame_ids), "frame": frame}
-                    self._results.add(outcome.prediction, file_name=Path(path).as_posix(), **place)
-                    shown = self._count("Frames", outcome.prediction)
+                    self._results.add(
+                        found.prediction,
+                        image_id=next(self._frame_ids),
+                        file_name=Path(path).as_posix(),
+                        frame=info.number,
+                        time=round(float(info.time), _TIME_DIGITS),
+                    )
+                    shown = self._count("Frames", found.prediction)
                     if self._labels:
-                        self._labels.add(
-                            self._label_stems.take(f"{stem}-{frame:06}"), outcome.image, shown, None
-                        )
-                    if self._draws:
-                        writer.write(self._drawn(outcome.image, shown))
-                update(advance=1)
+                        stem = self._label_stems.take(f"{self._stems[path]}-{info.number:06}")
+                        self._labels.add(stem, found.image, shown, None)
+                    draw(found, shown, info)
+
+    def _found_in_video(self, path: str) -> Generator[tuple[Found, FrameInfo], None, None]:
+        infos: collections.deque[FrameInfo] = collections.deque()
+
+        def readers(video: Video) -> Iterator[Callable[[], Pixels]]:
+            for pixels, info in video.frames():
+                infos.append(info)
+                yield functools.partial(np.asarray, pixels)
+
+        try:
+            video = Video(path)
+            with (
+                progress_bar(printable(Path(path).name), video.length) as update,
+                contextlib.closing(self._runner(readers(video), workers=1)) as outcomes,
+            ):
+                for outcome in outcomes:
+                    assert isinstance(outcome, Found)
+                    yield outcome, infos.popleft()
+                    update(advance=1)
+        except InputError as error:
+            self.report(error)
+
+    @contextlib.contextmanager
+    def _film(self, path: str) -> Iterator[Callable[[Found, Prediction, FrameInfo], None]]:
+        """Yield the function that draws a frame into the labelled video. If that fails, the rest goes on."""
+        target = self._out / (self._stems[path] + VIDEO_SUFFIX)
+        writer, is_wanted = None, self._draws
+
+        def draw(found: Found, shown: Prediction, info: FrameInfo) -> None:
+            nonlocal writer, is_wanted
+            if not is_wanted:
+                return
+            from autoassign_jax.inference.video_writer import VideoWriter  # imports PyAV
+
+            try:
+                writer = writer or VideoWriter(target)
+                writer.write(self._drawn(found, shown), info)
+            except InputError as error:
+                writer, is_wanted = None, False
+                self._report_unwritten(error)
+
+        try:
+            yield draw
+        finally:
+            with self._stop.put_off():
+                try:
+                    if writer:
+                        writer.close()
+                        self._last_drawn = target
+                except InputError as error:
+                    self._report_unwritten(error)
+
+    def _report_unwritten(self, error: InputError) -> None:
+        self._lacks_output = True
+        self.report(error)
 
     def _count(self, kind: str, prediction: Prediction) -> Prediction:
         """Note an image or frame as done, and give its detections that are to be shown."""
@@ -153,9 +209,9 @@ class Job:
         self._counts.update(self._detector.class_names[label] for label in shown.labels)
         return shown
 
-    def _drawn(self, image: Pixels, shown: Prediction) -> Pixels:
+    def _drawn(self, found: Found, shown: Prediction) -> Pixels:
         """Drawn in place where it can be, since a copy of a huge photo would double the memory."""
-        picture = np.require(image, requirements=["C", "W"])
+        picture = np.require(found.image, requirements=["C", "W"])
         marks = named_marks(shown.boxes, shown.labels, self._detector.class_names, shown.scores)
         draw_on(picture, marks, tile=self._detector.decode.tile)
         return picture

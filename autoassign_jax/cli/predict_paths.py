@@ -1,57 +1,130 @@
 """The files that a command line means, and a name for what is written about each."""
 
 # pathlib raises on a name that is too long or odd, where os.path just says no.
-# ruff: noqa: PTH111, PTH113, PTH100, PTH112, PTH119, PTH122, PTH207
+# ruff: noqa: PTH111, PTH113, PTH112, PTH119, PTH120, PTH122, PTH207
 
+import functools
 import glob
 import itertools
 import logging
 import os
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from autoassign_jax.data.images import IMAGE_SUFFIXES
+from autoassign_jax.data.images import IMAGE_SUFFIXES, read_header
 from autoassign_jax.data.problems import printable
-from autoassign_jax.inference.sources import files_in, is_drawn, suffix_of
-from autoassign_jax.inference.video import VIDEO_SUFFIXES
+from autoassign_jax.errors import InputError, require
+from autoassign_jax.inference.sources import files_in, is_drawn, suffix_of, walk
+from autoassign_jax.inference.video import is_video, refuse_address
 
 logger = logging.getLogger(__name__)
 
+RESULTS, LABELS = "predictions.json", "labels"
+
+_CAMERA = re.compile(r"\d|/dev/video\d+")
+_ANY_DEPTH = "**"
 _LONGEST_STEM = 200
 """In bytes. File systems allow 255 for the whole name."""
 
 
-def find_files(sources: Sequence[str], *, labels: Path) -> tuple[list[str], list[str]]:
-    """The images and videos in files, folders and patterns, each once, and the sources that hold none.
+class Inputs(NamedTuple):
+    """The files to predict on, and a name for what is drawn of each."""
 
-    The copies among the pre-labels in `labels` are left out, unless a source lies in there.
-    """
-    wanted, copies = IMAGE_SUFFIXES | VIDEO_SUFFIXES, os.path.abspath(labels) + os.sep
-    paths, seen, empty, other_kinds = [], set(), [], set()
+    images: list[str]
+    videos: list[str]
+    stems: dict[str, str]
+
+
+def find_files(sources: Sequence[str]) -> tuple[Inputs, list[str]]:
+    """The images and videos in files, folders and patterns, each once, and the sources that hold none."""
+    is_video_by_path: dict[str, bool] = {}
+    real_folder, seen = functools.cache(os.path.realpath), set()
+    empty, other_kinds = [], set()
     for source in sources:
-        found = [name := os.path.expanduser(source)]
-        if not os.path.isfile(name):
-            files = [path for path in _files(name) if not is_drawn(path)]
-            if not (os.path.abspath(name) + os.sep).startswith(copies):
-                files = [path for path in files if not os.path.abspath(path).startswith(copies)]
-            found = [path for path in files if suffix_of(path) in wanted]
-            other_kinds |= set(map(suffix_of, files)) - wanted
+        name = os.path.expanduser(source)
+        if os.path.isfile(name):
+            found = {name: _is_named_video(name)}
+        else:
+            _refuse_live(name)
+            found = {}
+            for path in _without_earlier_output(name):
+                if _is_found_video(path):
+                    found[path] = True
+                elif suffix_of(path) in IMAGE_SUFFIXES:
+                    found[path] = False
+                else:
+                    other_kinds.add(suffix_of(path) or "no extension")
         if not found:
             empty.append(source)
         for path in found:
-            if os.path.abspath(path) not in seen:
-                seen.add(os.path.abspath(path))
-                paths.append(path)
+            place = real_folder(os.path.dirname(path)), os.path.basename(path)
+            if place not in seen:
+                seen.add(place)
+                is_video_by_path[path] = found[path]
     if other_kinds:
-        kinds = ", ".join(sorted(kind or "no extension" for kind in other_kinds))
-        logger.info("Files of these kinds are left out: %s.", printable(kinds))
-    return paths, empty
+        logger.info("Files of these kinds are left out: %s.", printable(", ".join(sorted(other_kinds))))
+    images = [path for path, moves in is_video_by_path.items() if not moves]
+    videos = [path for path, moves in is_video_by_path.items() if moves]
+    stems = Stems(is_video_by_path)
+    return Inputs(images, videos, {path: stems.take(stem_of(path)) for path in images + videos}), empty
 
 
-def _files(name: str) -> Iterator[str]:
-    """What a folder or pattern holds."""
-    for match in [name] if os.path.isdir(name) else sorted(glob.glob(name, recursive=True)):
-        yield from files_in(match) if os.path.isdir(match) else [match]
+def _refuse_live(source: str) -> None:
+    refuse_address(source)
+    require(
+        os.path.isdir(source) or not _CAMERA.fullmatch(source),
+        f"There is no video file {source!r}, and cameras are not read. Record the camera to a file.",
+    )
+
+
+def _is_found_video(path: str) -> bool:
+    """Images go by their names, since there may be millions. Only a GIF is often either."""
+    return suffix_of(path) not in IMAGE_SUFFIXES - {".gif"} and is_video(path)
+
+
+def _is_named_video(path: str) -> bool:
+    """A file that was named is never left out. If it is no image, reading it as a video says what it is."""
+    if _is_found_video(path):
+        return True
+    try:
+        if suffix_of(path) not in IMAGE_SUFFIXES:
+            read_header(Path(path))
+    except InputError:
+        return True
+    return False
+
+
+def _without_earlier_output(source: str) -> Iterator[str]:
+    """What a folder or pattern holds, less what `predict` drew, and less the copies among its pre-labels."""
+
+    @functools.cache
+    def is_among_labels(folder: str) -> bool:
+        real = Path(os.path.realpath(folder))
+        return any(x.name == LABELS and os.path.isfile(x.parent / RESULTS) for x in (real, *real.parents))
+
+    wants_labels = is_among_labels(source)
+    for match in [source] if os.path.isdir(source) else sorted(_matches(source)):
+        for path in files_in(match) if os.path.isdir(match) else [match]:
+            if not is_drawn(path) and (wants_labels or not is_among_labels(os.path.dirname(path))):
+                yield path
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    """A recursive `glob.glob`, which on its own would follow links round and round."""
+    parts = Path(pattern).parts
+    if _ANY_DEPTH not in parts:
+        yield from glob.glob(pattern)
+        return
+    split = parts.index(_ANY_DEPTH)
+    for top in filter(os.path.isdir, glob.glob(str(Path(*parts[:split])))):
+        if split == len(parts) - 1:
+            yield top
+            continue
+        for folder, _ in walk(top):
+            yield from _matches(str(Path(glob.escape(folder), *parts[split + 1 :])))
 
 
 def image_ids(paths: Sequence[str]) -> Sequence[int]:
@@ -64,21 +137,24 @@ def stem_of(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0]
 
 
+def folded(name: str) -> str:
+    """The same for all names that some file system takes for one."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 class Stems:
     """Gives out names without their endings. No two are alike, even where case is ignored."""
 
     def __init__(self, inputs: Iterable[str] = ()) -> None:
         """No name that is given out leads to a picture or video among `inputs`."""
-        drawn = filter(
-            is_drawn, (name.casefold() for path in inputs for name in (path, os.path.realpath(path)))
-        )
+        drawn = filter(is_drawn, (folded(name) for path in inputs for name in (path, os.path.realpath(path))))
         self._taken = {stem_of(stem_of(name)) for name in drawn}
         self._repeats: dict[str, Iterator[int]] = {}
 
     def take(self, wanted: str) -> str:
         plain = os.fsencode(wanted)[:_LONGEST_STEM].decode(errors="ignore")
         stem = name = "".join(filter(str.isprintable, plain)).strip().lstrip(".") or "image"
-        while name.casefold() in self._taken:
+        while folded(name) in self._taken:
             name = f"{stem}-{next(self._repeats.setdefault(stem, itertools.count(2)))}"
-        self._taken.add(name.casefold())
+        self._taken.add(folded(name))
         return name

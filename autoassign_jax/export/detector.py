@@ -11,6 +11,7 @@ from typing import Literal, get_args
 from autoassign_jax.data.limits import MAX_IMAGE_PIXELS
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.export.stablehlo import export_stablehlo
+from autoassign_jax.files import atomic_paths
 from autoassign_jax.mmdet.export import export_mmdet
 from autoassign_jax.models.saved import SavedModel
 from autoassign_jax.remote import require_local
@@ -29,6 +30,7 @@ def export_detector(
     format: Format,
     size: tuple[int, int] | None = None,
     batch_size: BatchSize = 1,
+    overwrite: bool = False,
 ) -> list[Path]:
     """Write a detector for use without this package, as `autoassign export` does.
 
@@ -39,6 +41,7 @@ def export_detector(
             mmdetection 3.
         size: The padded height and width of the input. By default, what holds any resized landscape image.
         batch_size: The images in each call, or "dynamic" for any number.
+        overwrite: Whether files that exist may be replaced. Otherwise they raise `InputError`.
 
     Returns:
         The files that were written: `path`, and beside it StableHLO's metadata or mmdetection's config.
@@ -54,7 +57,7 @@ def export_detector(
     )
     check_options(format, size, batch_size)
     files = files_of(Path(path).expanduser(), format)
-    check_destination(files)
+    check_destination(files, overwrite=overwrite)
     if detector.decode.tile:
         logger.warning(
             "The model predicts on tiles of %d pixels, but the export takes one image as it is. Cut large "
@@ -64,15 +67,16 @@ def export_detector(
     height, width = size or detector.resize.landscape_shape
     shape = None if batch_size == "dynamic" else int(batch_size), int(height), int(width)
     try:
-        if format == "mmdet":
-            export_mmdet(detector, *files)
-        elif format == "stablehlo":
-            export_stablehlo(detector, shape, *files)
-        else:
-            from autoassign_jax.export.onnx import export_onnx
+        with atomic_paths(files, overwrite=overwrite) as temporaries:
+            if format == "mmdet":
+                export_mmdet(detector, *temporaries)
+            elif format == "stablehlo":
+                export_stablehlo(detector, shape, *temporaries)
+            else:
+                from autoassign_jax.export.onnx import export_onnx
 
-            logger.info("Converting to ONNX. This can take a minute or two.")
-            export_onnx(detector, shape, *files)
+                logger.info("Converting to ONNX. This can take a minute or two.")
+                export_onnx(detector, shape, *temporaries)
     except OSError as error:
         raise _cannot_write(files[0], error) from error
     return files
@@ -107,7 +111,7 @@ def check_options(format: Format, size: tuple[int, int] | None, batch_size: Batc
     )
 
 
-def check_destination(files: list[Path]) -> None:
+def check_destination(files: list[Path], *, overwrite: bool) -> None:
     """Better to hear now than after the conversion."""
     require_local(files[0], "An export's file")
     try:
@@ -118,6 +122,12 @@ def check_destination(files: list[Path]) -> None:
                 not is_model and not (file.match("weights-*.safetensors") and file.exists()),
                 f"Writing {file} would replace the model that is saved there. Choose another --out.",
             )
+        existing = [str(file) for file in files if os.path.lexists(file)]
+        require(
+            overwrite or not existing,
+            f"The export would replace {' and '.join(existing)}. Choose another --out, or pass --overwrite "
+            "(overwrite=True in Python).",
+        )
         folder = next(parent for parent in files[0].absolute().parents if parent.exists())
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:

@@ -35,6 +35,8 @@ class Format:
     """Writes the labels of a data set whose images are in `image_folder`."""
 
     image_folder: str
+    landmarks: tuple[str, ...]
+    """Files and folders that every data set of the format has."""
 
     def __init__(self, folder: Path, names: Sequence[str], ids: Sequence[int | str]) -> None:
         self._folder, self._ids = folder, tuple(ids)
@@ -59,6 +61,7 @@ class Coco(Format):
     """Its one file is joined at the end, from two lists that wait on the disk."""
 
     image_folder = "images"
+    landmarks = (image_folder, "annotations/instances_default.json")
 
     def start(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -104,6 +107,7 @@ class Yolo(Format):
     """CVAT needs the images two folders deep, and Label Studio classes.txt beside `images` and `labels`."""
 
     image_folder = "train/images"
+    landmarks = (image_folder, "train/classes.txt", "data.yaml")
 
     def start(self) -> None:
         about = {"train": self.image_folder, "names": dict(enumerate(self._names))}
@@ -121,6 +125,7 @@ class Yolo(Format):
 
 class Voc(Format):
     image_folder = "JPEGImages"
+    landmarks = (image_folder, "ImageSets/Main/default.txt", "labelmap.txt")
 
     def start(self) -> None:
         lines = ["# label:color_rgb:parts:actions", *(f"{name}:::" for name in self._names)]

@@ -11,7 +11,7 @@ from jaxtyping import UInt8
 from PIL import Image
 
 from autoassign_jax.data.images import read_header
-from autoassign_jax.errors import InputError, require
+from autoassign_jax.errors import InputError
 from autoassign_jax.export.label_formats import FORMATS, Labelled
 from autoassign_jax.files import atomic_path
 from autoassign_jax.models.saved import SavedModel
@@ -26,13 +26,9 @@ _PNG_DEPTH_AT = 24
 """The byte of a PNG file that gives the bits of a channel."""
 
 
-def require_unused(folder: Path) -> None:
-    """Labels are never replaced, since someone may have corrected them."""
-    require(
-        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
-        f"{folder} exists, and may hold corrected labels, so it is left alone. Move or delete it, or choose "
-        "another --out.",
-    )
+def has_label_layout(folder: Path) -> bool:
+    """Whether a folder holds what one of the formats writes, whatever was corrected in it."""
+    return any(all((folder / name).exists() for name in kind.landmarks) for kind in FORMATS.values())
 
 
 class LabelSet:
@@ -76,7 +72,9 @@ class LabelSet:
             raise self._cannot_write(error) from error
 
     def _cannot_write(self, error: OSError) -> InputError:
-        return InputError(f"Cannot write the labels into {self._folder}: {error.strerror or error}.")
+        return InputError(
+            f"Cannot write the pre-labels into {self._folder.parent}: {error.strerror or error}."
+        )
 
 
 def _write_image(folder: Path, stem: str, pixels: np.ndarray, source: Path | None) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir
 import onnxruntime
 from jax.extend.core import jaxpr_as_fun
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 
 from autoassign_jax.errors import InputError
 from autoassign_jax.export.function import (
@@ -23,7 +23,6 @@ from autoassign_jax.export.function import (
     input_types,
     metadata,
 )
-from autoassign_jax.files import atomic_path
 from autoassign_jax.models.saved import SavedModel
 from autoassign_jax.structures import Detections
 
@@ -51,6 +50,7 @@ def export_onnx(saved: SavedModel, shape: InputShape, path: Path) -> None:
             _pool_in_two_dimensions(model.graph)
             RemoveUnusedNodesPass()(model)
             _remove_unused_constants(model.graph)
+            ClearMetadataAndDocStringPass()(model)  # the converter can put tracebacks there, with local paths
             if batch is None:
                 model.graph = _for_any_batch(model.graph)
             model.metadata_props.update({k: json.dumps(v) for k, v in metadata(saved, shape).items()})
@@ -62,8 +62,7 @@ def export_onnx(saved: SavedModel, shape: InputShape, path: Path) -> None:
         raise InputError(
             f"This model does not convert to ONNX ({type(error).__name__}: {error}). Export it as stablehlo."
         ) from error
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(data)
+    path.write_bytes(data)
 
 
 def _pool_in_two_dimensions(graph: onnx_ir.Graph) -> None:

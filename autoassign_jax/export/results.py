@@ -2,14 +2,11 @@
 
 import io
 import json
-import logging
 from pathlib import Path
 
 from autoassign_jax.errors import InputError
 from autoassign_jax.models.saved import SavedModel
 from autoassign_jax.structures import Prediction
-
-logger = logging.getLogger(__name__)
 
 _END = b"\n]\n"
 
@@ -21,8 +18,9 @@ class ResultsFile:
         self.path, self._detector = path, detector
         self._file: io.FileIO | None = None
 
-    def add(self, prediction: Prediction, *, image_id: int, file_name: str, frame: int | None = None) -> None:
-        place = {"image_id": image_id, "file_name": file_name} | ({} if frame is None else {"frame": frame})
+    def add(self, prediction: Prediction, *, image_id: int, file_name: str, **moment: float) -> None:
+        """`moment` is the `frame` and its `time`, for a video."""
+        place = {"image_id": image_id, "file_name": file_name, **moment}
         rows = (
             place
             | {
@@ -38,17 +36,21 @@ class ResultsFile:
         try:
             self._append("".join(f",\n{json.dumps(row)}" for row in rows).encode())
         except OSError as error:
-            raise InputError(f"Cannot write {self.path}: {error.strerror}.") from error
+            raise self._cannot_write(error) from error
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        try:
+            if self._file:
+                self._file.close()  # a network drive may tell only now that it is full
+        except OSError as error:
+            raise self._cannot_write(error) from error
+
+    def _cannot_write(self, error: OSError) -> InputError:
+        return InputError(f"Cannot write {self.path}: {error.strerror}.")
 
     def _append(self, rows: bytes) -> None:
         if self._file is None:
-            if self.path.exists():
-                logger.warning("The earlier %s is replaced. To keep both, use another --out.", self.path)
-                self.path.unlink()
+            self.path.unlink(missing_ok=True)  # or a link would be written through
             self._file = io.FileIO(self.path, "w")
             self._file.write(b"[" + _END)
         start = self._file.seek(-len(_END), io.SEEK_END)

@@ -1,117 +1,93 @@
-"""Reading and writing video files frame by frame, through the FFmpeg that comes with OpenCV."""
+"""Video files, told by their content and read frame by frame.
 
-import logging
-import math
+PyAV is imported on first use. Its wheels bundle x264 and x265, which are under the GPL, so an installation
+that needs no video may leave it out.
+"""
+
+# pathlib raises on a name that is too long or odd, where os.path just says no.
+# ruff: noqa: PTH113, PTH122
+
+import importlib
 import os
+import re
 from collections.abc import Iterator
-from pathlib import Path
+from fractions import Fraction
+from typing import NamedTuple
 
-import cv2
 import numpy as np
 from jaxtyping import UInt8
 
 from autoassign_jax.errors import InputError, require
 
-logger = logging.getLogger(__name__)
-
-VIDEO_SUFFIXES = frozenset(
-    {
-        ".mp4",
-        ".m4v",
-        ".mov",
-        ".avi",
-        ".mkv",
-        ".webm",
-        ".mpg",
-        ".mpeg",
-        ".wmv",
-        ".flv",
-        ".3gp",
-        ".mts",
-        ".m2ts",
-        ".ogv",
-    }
+_USUAL_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".ogv"}
+    | {".mts", ".m2ts", ".mxf", ".vob"}
 )
-_USUAL_RATE = 30.0
-_CODEC = "mp4v"
-"""MPEG-4 Part 2. OpenCV's wheels have no encoder for H.264."""
-_LEAST_SHARE_READ = 0.9
-"""A file's count of frames is often an estimate, so only a clear shortfall means damage."""
+"""A file with such a name that does not open is a damaged video, which is not to be passed over."""
+_ADDRESS = re.compile(r"([A-Za-z][\w+.-]+):/|[^/\\:]+:[^/\\]*@")
+"""A scheme, or a user and a password. `pathlib` turns two slashes into one, so one will do."""
 
-Frame = UInt8[np.ndarray, "height width 3"]
+Pixels = UInt8[np.ndarray, "height width 3"]
+
+
+class FrameInfo(NamedTuple):
+    """When and how a frame is shown. Times are in seconds, from the first frame."""
+
+    number: int
+    time: Fraction
+    duration: Fraction
+    pixel_aspect: Fraction
+    """The width of a pixel over its height."""
+
+
+class NoVideoError(InputError):
+    """A file opens, but holds only sound or a single picture."""
 
 
 class Video:
-    """An open video file. Iterating gives its frames once, upright and in RGB."""
+    """A video file. Iterating gives its frames, upright and in RGB. Damage is logged and passed over."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.fspath(path)
-        require(Path(path).is_file(), f"Cannot read the video {path}: there is no such file.")
-        self._capture = cv2.VideoCapture(_for_ffmpeg(path), cv2.CAP_FFMPEG)
-        require(
-            self._capture.isOpened(),
-            f"Cannot read the video {path}: it is empty, damaged or in an unsupported format. "
-            "Save it again as MP4.",
-        )
-        self._capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-        rate, length = map(self._capture.get, (cv2.CAP_PROP_FPS, cv2.CAP_PROP_FRAME_COUNT))
-        self.frames_per_second = rate if 0 < rate < math.inf else _USUAL_RATE
-        self.length = int(length) if 0 < length < math.inf else None
-
-    def __iter__(self) -> Iterator[Frame]:
-        count = 0
+        refuse_address(self._path)
+        require(os.path.isfile(path), f"Cannot read the video {path}: there is no such file.")
         try:
-            while (frame := self._capture.read()[1]) is not None:
-                count += 1
-                yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB, dst=frame)
-        finally:
-            self._capture.release()
-        require(
-            count,
-            f"Cannot read the video {self._path}: it is damaged, or its codec is not supported. "
-            "Save it again as MP4 with H.264.",
+            importlib.import_module("av")
+        except ImportError as error:
+            raise InputError(f"Cannot read {path} as a video without PyAV: pip install av") from error
+        from autoassign_jax.inference.video_container import stated_length
+
+        self.length = stated_length(self._path)
+
+    def __iter__(self) -> Iterator[Pixels]:
+        return (pixels for pixels, _ in self.frames())
+
+    def frames(self) -> Iterator[tuple[Pixels, FrameInfo]]:
+        from autoassign_jax.inference.video_decoder import decoded_frames
+        from autoassign_jax.inference.video_pixels import as_shown
+
+        return as_shown(decoded_frames(self._path), self._path)
+
+
+def is_video(path: str) -> bool:
+    """Whether FFmpeg finds moving pictures in a file, or its name says that it should."""
+    is_named_so = os.path.splitext(path)[1].lower() in _USUAL_SUFFIXES
+    try:
+        video = Video(path)
+        # FFmpeg guesses at the format of any bytes, so only a decoded frame is proof.
+        return is_named_so or next(video.frames(), None) is not None
+    except NoVideoError:
+        return False
+    except InputError:
+        return is_named_so
+
+
+def refuse_address(source: str) -> None:
+    """The message repeats the scheme only, since any other part may be a password or a token."""
+    address = _ADDRESS.match(source)
+    if address and not os.path.lexists(source):
+        start = f" ({address[1]}://...)" if address[1] else ""
+        raise InputError(
+            f"Cannot read a network address{start}: only local files are read. Download the file, or record "
+            "the camera or stream to one."
         )
-        if count < _LEAST_SHARE_READ * (self.length or 0):
-            logger.warning(
-                "%s ends after %d of its stated %d frames. It may be cut short.",
-                self._path,
-                count,
-                self.length,
-            )
-
-
-class VideoWriter:
-    """An MP4 file, which plays once it is closed."""
-
-    def __init__(self, path: Path, frames_per_second: float) -> None:
-        self._path, self._rate = path, frames_per_second
-        self._writer: cv2.VideoWriter | None = None
-
-    def write(self, frame: Frame) -> None:
-        height, width, _ = frame.shape
-        # The codec takes even sizes only.
-        frame = cv2.copyMakeBorder(frame, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
-        if self._writer is None:
-            codec, size = cv2.VideoWriter.fourcc(*_CODEC), frame.shape[1::-1]
-            # The codec's clock has 16 bits, which OpenCV overruns with a rate such as 119.88012.
-            rate = round(self._rate, 2) or self._rate
-            self._writer = cv2.VideoWriter(_for_ffmpeg(self._path), cv2.CAP_FFMPEG, codec, rate, size)
-        if not self._writer.isOpened():
-            raise InputError(
-                f"Cannot write the video {self._path}. Choose another --out, or pass --no-pictures."
-            )
-        self._writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR, dst=frame))
-
-    def close(self) -> None:
-        if self._writer is not None:
-            self._writer.release()
-
-
-def _for_ffmpeg(path: str | os.PathLike[str]) -> str:
-    """Absolute, since FFmpeg takes what comes before a colon for a protocol."""
-    name = str(Path(path).absolute())
-    require(
-        name == name.encode(errors="replace").decode(),
-        f"OpenCV cannot open {name!r}, because the path is not valid Unicode. Rename it.",
-    )
-    return name

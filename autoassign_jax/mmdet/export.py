@@ -11,7 +11,6 @@ from autoassign_jax.config.decode import DecodeConfig
 from autoassign_jax.config.loss import LossConfig
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.errors import require
-from autoassign_jax.files import atomic_path
 from autoassign_jax.mmdet.names import mmdet_name, to_mmdet
 from autoassign_jax.mmdet.pth import write_pth
 from autoassign_jax.mmdet.settings import is_plain_pyramid
@@ -41,9 +40,8 @@ def export_mmdet(saved: SavedModel, path: Path, config_path: Path) -> None:
     )
     classes = {"classes": saved.class_names, "category_ids": saved.category_ids}
     meta = {"cfg": text, "dataset_meta": classes, "min_score": float(saved.min_score)}
-    with atomic_path(config_path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
-        write_pth(path, {"meta": meta, "state_dict": state})
+    config_path.write_text(text, encoding="utf-8")
+    write_pth(path, {"meta": meta, "state_dict": state})
 
 
 def _require_expressible(config: ModelConfig, decode: DecodeConfig) -> None:

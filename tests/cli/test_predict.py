@@ -1,5 +1,3 @@
-import json
-import signal
 import tomllib
 from pathlib import Path
 
@@ -10,26 +8,14 @@ from PIL import Image
 from autoassign_jax import Detector, InputError, open_dataset
 from autoassign_jax.cli import main as commands
 from autoassign_jax.cli.predict import main
-from autoassign_jax.export.results import ResultsFile
-from autoassign_jax.inference.video import Video
+from tests.cli.predicting import BOX, photo, rows, use_finder
 from tests.inference.finder import make_detector, moving_rectangle, paint, write_video
-
-BOX = (20, 30, 100, 80)
+from tests.inference.videos import decode
 
 
 @pytest.fixture(autouse=True)
 def _finder_in_an_empty_folder(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Detector, "load", lambda *_, config: make_detector(("[red]", "=1+1", "猫")))
-
-
-def photo(name, label=0):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(paint(96, 128, BOX, label)).save(name, "PNG")
-
-
-def rows(folder="predictions"):
-    return json.loads(Path(folder, "predictions.json").read_text())
+    use_finder(monkeypatch, tmp_path)
 
 
 def test_it_writes_coco_results_with_names_and_a_picture(capsys):
@@ -72,7 +58,18 @@ def test_nothing_overwrites_an_input_or_another_picture():
 def test_a_second_run_does_not_take_the_pictures_for_photos():
     photo("1.png")
     assert main(["model", "."]) == main(["model", "."]) == 0
-    assert len(rows()) == 1
+    assert len(rows("predictions-2")) == 1
+
+
+@pytest.mark.parametrize("source", ["photos", "photos/**/*.png", "photos/**"])
+def test_linked_folders_are_read_once_even_in_a_loop(source, caplog):
+    photo("photos/1.png"), photo("far/archive/2.png"), photo("far/private.png"), photo("private.png")
+    links = {"day2": "../far/archive", "latest": "day2", "here": ".", "up": "..", "gone": "../unmounted"}
+    for name, target in (links | {"day2/back": "../../photos", "day2/up": ".."}).items():
+        Path("photos", name).symlink_to(target, target_is_directory=True)
+    assert main(["model", source, "photos/latest/2.png"]) == 0
+    assert [row["file_name"] for row in rows()] == ["photos/1.png", "photos/day2/2.png"]
+    assert len(make_detector().predict("photos")) == 2 and "Cannot look into photos/gone" in caplog.text
 
 
 def test_a_broken_or_missing_file_is_reported_and_the_rest_go_on(caplog):
@@ -108,18 +105,14 @@ def test_bad_input_is_refused(arguments, message):
         main(["model", *arguments])
 
 
-def test_the_models_own_threshold_decides_the_pre_labels_which_are_never_replaced(monkeypatch, caplog):
+def test_the_models_own_threshold_decides_the_pre_labels(monkeypatch):
     detector = make_detector()
     detector.min_score = 0.9
     monkeypatch.setattr(Detector, "load", lambda *_, config: detector)
     photo("a/1.png"), Image.fromarray(paint(96, 128, BOX, brightness=140)).save("1.png")
     assert main(["model", ".", "--labels", "yolo"]) == 0
     assert {s.name: len(s.boxes) for s in open_dataset("predictions/labels")} == {"1.png": 0, "1-2.png": 1}
-    with pytest.raises(InputError, match="may hold corrected labels"):
-        main(["model", ".", "--labels", "coco"])
-    assert "is replaced" not in caplog.text
-    assert main(["model", "."]) == 0
-    assert len(rows()) == 2 and "The earlier predictions/predictions.json is replaced" in caplog.text
+    assert len(rows()) == 2
 
 
 def test_a_video_gets_an_annotated_copy_and_the_rows_of_each_frame(caplog):
@@ -134,28 +127,10 @@ def test_a_video_gets_an_annotated_copy_and_the_rows_of_each_frame(caplog):
     ]
     for row, wanted in zip(rows()[1:], make_detector().predict(frames), strict=True):
         assert (row["bbox"][:2], row["score"]) == (wanted.boxes[0, :2].tolist(), wanted.scores[0])
-    video = Video("predictions/clip.detections.mp4")
-    drawn = list(video)
-    assert (len(drawn), video.frames_per_second) == (6, 10)
+    times, drawn = decode("predictions/clip.detections.mp4")
+    assert times == [n / 10 for n in range(6)]
     assert drawn[0][45, 35].argmax() == 0 and drawn[0][8:18, 12:40].max() > 100  # red, with a name above it
     assert len(open_dataset("predictions/labels")) == 7
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interruption_keeps_the_same_frames_in_every_file(number, monkeypatch):
-    write_video("clip.avi", moving_rectangle(9))
-    add = ResultsFile.add
-
-    def interrupted(*arguments, frame, **place):
-        add(*arguments, frame=frame, **place)
-        if frame == 3:
-            signal.raise_signal(number)
-
-    monkeypatch.setattr(ResultsFile, "add", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        main(["model", "clip.avi", "--labels", "coco"])
-    kept = rows(), list(Video("predictions/clip.detections.mp4")), open_dataset("predictions/labels")
-    assert list(map(len, kept)) == [4, 4, 4]
 
 
 def test_the_version_is_the_packages(capsys):

@@ -79,6 +79,12 @@ def assert_same_detections(got, want):
     np.testing.assert_allclose(got.boxes, want.boxes, rtol=0, atol=1e-2)
 
 
+def assert_no_local_path(files, folder):
+    for file in files:
+        for path in (folder, ROOT / "autoassign_jax", ROOT / "tests", sys.prefix):
+            assert os.fsencode(path) not in file.read_bytes(), (file, path)
+
+
 def check_without_this_package(opening, folder, saved, case, batch):
     inputs, want = case
     np.savez(folder / "inputs.npz", **inputs)
@@ -122,6 +128,7 @@ def test_stablehlo_gives_the_same_detections_without_this_package(saved, case, t
     files = export_detector(saved, path, format="stablehlo", size=(96, 128), batch_size="dynamic")
     assert files == [path, tmp_path / "detector.stablehlo.json"]
     assert jax.export.deserialize(bytearray(path.read_bytes())).platforms == ("cpu", "cuda", "tpu")
+    assert_no_local_path(files, tmp_path)
     check_without_this_package(OPEN_STABLEHLO, tmp_path, saved, case, None)
 
 
@@ -139,7 +146,10 @@ def test_onnx_gives_the_same_detections_in_onnxruntime(saved, folder, case, tmp_
         "detector.onnx",
         f"--batch-size={batch or 'dynamic'}",
     ]
-    assert len(run([sys.executable, "-m", "autoassign_jax", *command], tmp_path).stderr.splitlines()) < 5
+    tracebacks = {"JAX2ONNX_ENABLE_STACKTRACE_METADATA": "1"}
+    done = run([sys.executable, "-m", "autoassign_jax", *command], tmp_path, **tracebacks)
+    assert len(done.stderr.splitlines()) < 5
+    assert_no_local_path([tmp_path / "detector.onnx"], tmp_path)
     onnx.checker.check_model(tmp_path / "detector.onnx", full_check=True)
     assert [value.name for value in onnx.load(tmp_path / "detector.onnx").graph.output] == [
         *Detections._fields
@@ -201,6 +211,7 @@ def test_an_mmdetection_checkpoint_loads_here_as_the_same_detector(tmp_path, str
     saved.min_score, saved.decode = 0.6, DecodeConfig(class_agnostic=len(strides) == 3)
     save_model(tmp_path / "model", saved)
     run_export(tmp_path / "model", "mmdet", tmp_path / "out.pth")
+    assert_no_local_path([tmp_path / "out.pth", tmp_path / "out.pth.py"], tmp_path)
     loaded = load_model(tmp_path / "out.pth")
     assert index_of(loaded) == index_of(saved)
     assert_same_tensors(tensors_of(loaded.model), tensors_of(saved.model))
@@ -263,3 +274,34 @@ def test_what_mmdetection_cannot_hold_is_refused(tmp_path, fields, message):
 def test_wrong_flags_are_refused(folder, tmp_path, kind, out, flags, message):
     with pytest.raises(InputError, match=message):
         run_export(folder, kind, tmp_path / out, *flags)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("mmdet", "out.py"), ("mmdet", "out"), ("stablehlo", "out.json"), ("onnx", "out")]
+)
+def test_no_file_is_replaced_unasked(saved, folder, tmp_path, kind, name):
+    if kind == "onnx":
+        pytest.importorskip("jax2onnx")
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=f"would replace .*{name}.*--overwrite"):
+        run_export(folder, kind, tmp_path / "out")
+    with pytest.raises(InputError, match="overwrite=True"):
+        export_detector(saved, tmp_path / "out", format=kind)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir() if path.is_file()} == {name: "mine"}
+
+
+def test_overwrite_replaces_an_export_but_never_the_model_or_its_config(folder, tmp_path):
+    out, config = tmp_path / "out", tmp_path / "out.py"
+    out.write_text("old"), config.write_text("old")
+    assert run_export(folder, "mmdet", out, "--overwrite") == 0 and "AutoAssignHead" in config.read_text()
+    with pytest.raises(InputError, match="would replace the model"):
+        run_export(out, "mmdet", out, "--overwrite")
+    with pytest.raises(InputError, match="would replace the config"):
+        run_export(folder, "mmdet", out, "--overwrite", "--config", str(config))
+
+
+def test_a_file_that_appears_during_an_export_survives(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: (tmp_path / "out.py").write_text("theirs"))
+    with pytest.raises(InputError, match="File exists"):
+        export_detector(saved, tmp_path / "out", format="mmdet")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out.py": "theirs"}
