@@ -41,7 +41,7 @@ def export_detector(
             mmdetection 3.
         size: The padded height and width of the input. By default, what holds any resized landscape image.
         batch_size: The images in each call, or "dynamic" for any number.
-        overwrite: Whether files that exist may be replaced. Otherwise they raise `InputError`.
+        overwrite: Whether to replace files that exist. Without it, such a file raises `InputError`.
 
     Returns:
         The files that were written: `path`, and beside it StableHLO's metadata or mmdetection's config.

@@ -55,9 +55,9 @@ class Video:
             importlib.import_module("av")
         except ImportError as error:
             raise InputError(f"Cannot read {path} as a video without PyAV: pip install av") from error
-        from autoassign_jax.inference.video_container import stated_length
+        from autoassign_jax.inference.video_container import stated_frames
 
-        self.length = stated_length(self._path)
+        self.length = stated_frames(self._path)
 
     def __iter__(self) -> Iterator[Pixels]:
         return (pixels for pixels, _ in self.frames())

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -30,6 +29,7 @@ _SEARCHED_SECONDS = 600
 _OPTIONS = {
     "protocol_whitelist": "file",
     "format_whitelist": ",".join(sorted(_FORMATS - _TEXT - _PLAYLISTS - _STILLS)),
+    "fflags": "-genpts",  # the timestamps that PyAV has made up are out of order in an AVI with B-frames
     "analyzeduration": str(_SEARCHED_SECONDS * av.time_base),
 }
 
@@ -59,7 +59,7 @@ def opened(path: str) -> Iterator[tuple[InputContainer, VideoStream]]:
         yield container, max(decodable, key=_rank)
 
 
-def stated_length(path: str) -> int | None:
+def stated_frames(path: str) -> int | None:
     """The number of frames, if the header gives it. Raises `InputError` if the file is no video."""
     with opened(path) as (container, stream):
         if container.format.name in _STILL_OR_MOVING:
@@ -69,18 +69,6 @@ def stated_length(path: str) -> int | None:
             if len(pictures) < 2:
                 raise _no_video(path)
         return stream.frames or None
-
-
-def stated_seconds(container: InputContainer, stream: VideoStream) -> Fraction:
-    """How long the header says that the file plays. It is 0 for formats whose length FFmpeg estimates."""
-    kind, tick = container.format.name.partition(",")[0], stream.time_base or Fraction(0)
-    if kind == "avi":  # FFmpeg shortens its duration to what is there
-        return stream.frames * tick
-    if kind == "mov":
-        return (stream.duration or 0) * tick
-    if kind in ("matroska", "flv"):
-        return Fraction(container.duration or 0, av.time_base)
-    return Fraction(0)
 
 
 def _rank(stream: VideoStream) -> tuple[bool, int]:

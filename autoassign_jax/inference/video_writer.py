@@ -18,7 +18,7 @@ from autoassign_jax.inference.video import FrameInfo, Pixels
 _TICK = Fraction(1, 90_000)
 _LONGEST_FRAME = 2**31 - 2
 """In ticks. MP4 cannot show one frame for longer, which is over six hours."""
-_ENCODING = {"preset": "veryfast", "crf": "20", "bf": "0"}
+_ENCODING = {"preset": "veryfast", "bf": "0"}
 """Without B-frames, which are stored out of order, the file's length is exact at any variable rate."""
 _MUXING = {"movflags": "+faststart"}
 """The index goes first, so that a browser plays the file while it loads."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from autoassign_jax import InputError, open_dataset
 from autoassign_jax.cli.predict import main
@@ -168,13 +169,13 @@ def test_a_video_that_does_not_fit_is_a_failure_and_a_repeat_completes_it(frames
 
 
 def test_a_picture_results_or_pre_labels_that_do_not_fit_are_failures(clip, caplog):
-    photo("1.png")
+    photo("1.png"), Image.fromarray(moving_rectangle(1)[0]).save("1.jpg")
     with files_limited_to(500):
         assert main(["model", "1.png"]) == 2
         with pytest.raises(InputError, match=r"Cannot write .*predictions\.json"):
             main(["model", "clip.mkv", "--no-pictures"])
         with pytest.raises(InputError, match="Cannot write the pre-labels"):
-            main(["model", "clip.mkv", "--labels", "yolo"])
+            main(["model", "1.jpg", "--labels", "coco"])
     assert "Cannot write the picture" in caplog.text and not list(Path().glob("*/labels"))
 
 

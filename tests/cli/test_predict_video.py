@@ -1,6 +1,7 @@
 """Videos as people have them, through `autoassign predict`. Pre-labels show what the network saw."""
 
 import itertools
+import re
 import socket
 import sys
 from fractions import Fraction
@@ -154,6 +155,22 @@ def test_a_lost_frame_is_reported_and_the_others_keep_their_numbers(number, capl
     spoil(encode("clip.avi", moving_rectangle(8), **MJPEG), number)
     assert predict("clip.avi") == 0 and "clip.avi is damaged" in caplog.text
     assert column("frame") == [other for other in range(8) if other != number] and len(decode(DRAWN)[0]) == 7
+
+
+def test_frames_that_are_lost_with_their_headers_are_reported(caplog):
+    path = encode("clip.mkv", moving_rectangle(10), **MJPEG)
+    data = bytearray(path.read_bytes())
+    fifth = [match.start() for match in re.finditer(b"\xff\xd8", data)][4]
+    data[fifth - 8 : fifth] = bytes(8)
+    path.write_bytes(data)
+    assert predict("clip.mkv") == 0 and "clip.mkv is damaged" in caplog.text
+    assert len(column("time")) < 10 and column("time")[-1] == 0.9
+    assert av.logging.get_level() is None
+
+
+def test_b_frames_in_an_avi_come_at_an_even_pace(caplog):
+    encode("clip.avi", [BRIGHT_RED] * 9)
+    assert predict("clip.avi") == 0 and column("time") == [n / 10 for n in range(9)] and not caplog.text
 
 
 def test_damage_that_the_decoder_conceals_is_reported(caplog):
