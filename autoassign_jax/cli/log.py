@@ -38,6 +38,7 @@ def show_log() -> None:
     logger.handlers, logger.propagate = [_StderrHandler()], False
     logger.setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of each error it raises
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a damaged TIFF gets one message, ours
     sys.unraisablehook = _show_unraisable
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Literal, NamedTuple, Self, overload
 
 import numpy as np
@@ -96,6 +96,12 @@ class Sample:
 def file_of(sample: Sample) -> ImageFile | None:
     """The sample's image file, unless it is an array or lies in a record."""
     return sample.read_image if isinstance(sample.read_image, ImageFile) else None
+
+
+def shown_name(sample: Sample) -> str:
+    """The name for a report or a picture that may be passed on. An absolute path loses its folders."""
+    path = PureWindowsPath(sample.name)  # which takes the slashes of any system
+    return path.name if path.root or sample.name.startswith("~") else sample.name
 
 
 def path_of(sample: Sample) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from autoassign_jax.config.data import DataConfig
 from autoassign_jax.config.records import from_record, with_fields
@@ -15,7 +16,7 @@ from autoassign_jax.config.stored import stored_fields
 from autoassign_jax.config.training import Config
 from autoassign_jax.data import corrections
 from autoassign_jax.data.checks import readable_images
-from autoassign_jax.data.dataset import Dataset, Sample
+from autoassign_jax.data.dataset import Dataset, Sample, file_of
 from autoassign_jax.data.formats.detect import detect
 from autoassign_jax.data.holdout import Side
 from autoassign_jax.data.open import Splits, named_splits, share_classes
@@ -61,6 +62,11 @@ def former_data(
     data = _first_selection(config.data, config.seed, train, val)
     if data.digest == record["data_digest"]:
         return data
+    decoded = [
+        x.select(at for at, sample in enumerate(x) if _pillow_reads(sample)) for x in (data.train, data.val)
+    ]
+    if data_digest(*decoded) == record["data_digest"]:
+        return data._replace(train=decoded[0], val=decoded[1], digest=record["data_digest"])
     kinds = [] if "class_names" in record else corrections.corrections(data.train, data.val)
     if not kinds:
         return None
@@ -139,6 +145,16 @@ def _permuted_split(dataset: Dataset, fraction: float, seed: int) -> tuple[Datas
             held.add(index)
             remaining.subtract(classes[index])
     return dataset.select(i for i in range(len(dataset)) if i not in held), dataset.select(sorted(held))
+
+
+def _pillow_reads(sample: Sample) -> bool:
+    """The JPEGs and TIFFs that it does not were left out of such a run as unreadable."""
+    file = file_of(sample)
+    if file is None or not file.path.lower().endswith((".jpg", ".jpeg", ".tif", ".tiff")):
+        return True
+    with contextlib.suppress(OSError, ValueError), Image.open(file.path) as image:
+        return image.load() is not None
+    return False
 
 
 def _as_written(sample: Sample) -> Sample:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoassign_jax.data.dataset import Dataset
+from autoassign_jax.data.dataset import Dataset, shown_name
 from autoassign_jax.errors import InputError
 from autoassign_jax.evaluation.metrics import Evaluation, counted, is_federated
 from autoassign_jax.files import write_text
@@ -101,7 +101,9 @@ def _examples(dataset: Dataset, model: Scored, indices: Sequence[int]) -> str:
         )
         found, false, missed = (counts[index] for counts in analysis.per_image)
         draw = functools.partial(verdicts.verdict_picture, dataset, index, prediction, analysis.min_score)
-        figures.append(_figure(draw, f"{dataset[index].name}: {found} found, {false} false, {missed} missed"))
+        figures.append(
+            _figure(draw, f"{shown_name(dataset[index])}: {found} found, {false} false, {missed} missed")
+        )
     return _gallery(figures)
 
 
@@ -111,7 +113,9 @@ def _suspects(dataset: Dataset, evaluation: Evaluation) -> str:
         mark = suspect.labelled or suspect.detected
         assert mark
         x, y = np.reshape(mark.box, (2, 2)).mean(axis=0)
-        caption = f"{suspect.kind.capitalize()}? {dataset[suspect.image].name}, at x {x:.0f}, y {y:.0f}"
+        caption = (
+            f"{suspect.kind.capitalize()}? {shown_name(dataset[suspect.image])}, at x {x:.0f}, y {y:.0f}"
+        )
         figures.append(_figure(functools.partial(verdicts.suspect_picture, dataset, suspect), caption))
     return _gallery(figures)
 

@@ -32,6 +32,7 @@ from autoassign_jax.models.saved import DEFAULT_MIN_SCORE, SavedModel, Training,
 from autoassign_jax.models.tensors import Tensors, blank_model, check_fit, fill, shapes_of, tensors_of
 from autoassign_jax.remote import Place, local_copy, place
 from autoassign_jax.weights.card import write_card
+from autoassign_jax.weights.privacy import without_private_places
 from autoassign_jax.weights.safetensors_file import read_safetensors
 
 logger = logging.getLogger(__name__)
@@ -76,24 +77,16 @@ def index_of(saved: SavedModel) -> dict[str, Any]:
     record = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "architecture": _without_secrets(architecture),
+        "architecture": without_private_places(architecture),
         "class_names": list(saved.class_names),
         "category_ids": [int(i) if isinstance(i, numbers.Integral) else i for i in saved.category_ids],
         "resize": to_record(saved.resize),
         "decode": to_record(saved.decode),
         "min_score": checked_min_score(saved.min_score),
-        "training": saved.training and _without_secrets(dataclasses.asdict(saved.training)),
+        "training": saved.training and without_private_places(dataclasses.asdict(saved.training)),
     }
     _check_classes(record, saved.model.config.num_classes)
     return record
-
-
-def _without_secrets(value: Any) -> Any:
-    """Models are passed on, and a URL may hold a password or a token."""
-    if isinstance(value, dict):
-        return {key: _without_secrets(item) for key, item in value.items()}
-    is_url = isinstance(value, str) and "://" in value
-    return re.sub(r"(?<=//)[^/]*@|\?[^#]*", "", value) if is_url else value
 
 
 def read_folder(path: Place, given: ModelConfig | None) -> SavedModel:
@@ -154,7 +147,7 @@ def stored_architecture(record: dict[str, Any], given: ModelConfig | None) -> Mo
     )
     with contextlib.suppress(InputError):  # a lambda will do for loading
         name = describe(build, "model.backbone.build")
-        if name != backbone["build"]:
+        if backbone["build"] not in (name, without_private_places(name, "build")):
             logger.warning("The backbone was built by %s, and is now built by %s.", backbone["build"], name)
     plain = from_record(ModelConfig, record | {"backbone": backbone | {"build": None}})
     return with_fields(plain, {"backbone.build": build})
