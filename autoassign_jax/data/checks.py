@@ -50,7 +50,7 @@ def check_boxes(
 def check_copies(first: Dataset, second: Dataset, problems: Problems, *, names: tuple[str, str]) -> Dataset:
     """`first` without the images that `second` has too. These, and near-copies, are added to `problems`."""
     is_trained = split_of_name(names[0]) in ("train", "trainval")
-    fate = "It is left out of training." if is_trained else "That flatters the AP."
+    fate = "Training leaves it out." if is_trained else "That flatters the AP."
     by_source = {roboflow_source(sample): sample for sample in second}
     similar, kept = candidates(first, second), []
     for at, sample in enumerate(first):
@@ -67,9 +67,9 @@ def check_copies(first: Dataset, second: Dataset, problems: Problems, *, names: 
                 "same image in two splits", path_of(sample), f"in {names[0]} and {names[1]}", message
             )
         elif twin:
-            entry = f"in {names[0]}, and {path_of(twin)} in {names[1]}"
+            entry = f"in {names[1]}, and {path_of(sample)} in {names[0]}"
             message = f"Both are the same picture. {fate} Keep it in one split."
-            problems.warn("same image in two splits", path_of(sample), entry, message)
+            problems.warn("same image in two splits", path_of(twin), entry, message)
         elif copies:
             entry = f"in {names[0]}, and {', '.join(dict.fromkeys(map(path_of, copies)))} in {names[1]}"
             message = (

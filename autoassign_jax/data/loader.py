@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections.abc import Generator, Sequence
 
+import jax
 import numpy as np
 
 from autoassign_jax.config.training import Config
@@ -52,7 +53,7 @@ def batches(dataset: Dataset, config: Config) -> Generator[Batch, None, None]:
     for note in notes:
         logger.info("%s", note)
     recipe = Recipe(config)
-    recipe.fit_to_devices()
+    recipe.fit_to_devices(jax.device_count())
     recipe.fit_to_data(usable)
     recipe.log()
     config = recipe.config

@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from autoassign_jax.config.data import CANVAS_MULTIPLE, MIN_CANVAS, DataConfig
 from autoassign_jax.data.dataset import Dataset
@@ -20,6 +21,10 @@ BOX_COUNT_MULTIPLE = 8
 MOSAIC_PIECES = 4
 TRANSFORM_ROOM = 4
 """A transform of the user's may paste objects in, so images get this many times the slots for boxes."""
+SIDE_MULTIPLE = 128
+"""A cached view's sides are multiples of this, since each size costs a compilation of the backbone."""
+CACHED_SIDE = 640
+"""The longest side of a cached view, unless the canvas is larger. Attention costs more beyond it."""
 
 
 class BatchPlan:
@@ -81,3 +86,9 @@ def canvas_side(config: DataConfig, tile: int | None) -> int:
     is_needed = augment.mosaic_probability or augment.quarter_turn_probability or config.cached_views or tile
     side = max(config.resize.short_side, MIN_CANVAS)
     return config.canvas or (side + -side % CANVAS_MULTIPLE if is_needed else 0)
+
+
+def cached_sides(sides: ArrayLike, canvas: int) -> Int[np.ndarray, "..."]:
+    """The sides that a cached view gets, for those of the zoomed image."""
+    multiples = np.round(np.minimum(sides, max(CACHED_SIDE, canvas)) / SIDE_MULTIPLE).astype(int)
+    return SIDE_MULTIPLE * np.maximum(multiples, 1)

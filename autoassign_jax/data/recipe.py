@@ -9,7 +9,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -17,11 +16,10 @@ from autoassign_jax.config.records import flatten, to_record, with_fields
 from autoassign_jax.config.training import Config, ScheduleConfig
 from autoassign_jax.data.checks import BoxTable
 from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.data.plan import canvas_side
+from autoassign_jax.data.plan import cached_sides, canvas_side
 from autoassign_jax.data.resize import scale_in_prediction
 from autoassign_jax.data.subset import is_target
 from autoassign_jax.data.symmetry import symmetry_of
-from autoassign_jax.data.views import cached_sides
 from autoassign_jax.errors import require
 
 logger = logging.getLogger(__name__)
@@ -107,8 +105,8 @@ class Recipe:
         self.config, self._open = config, set(open_fields(config))
         self._lines: list[str] = []
 
-    def fit_to_devices(self) -> None:
-        if "batch_size" in self._open and self.config.batch_size % (devices := jax.device_count()):
+    def fit_to_devices(self, devices: int) -> None:
+        if "batch_size" in self._open and self.config.batch_size % devices:
             size = devices * math.ceil(self.config.batch_size / devices)
             self._choose(
                 {"batch_size": size}, f"Each of the {devices} devices then gets its share of a batch."

@@ -46,19 +46,18 @@ def survey(catalog: Catalog, split: str | None, config: Config) -> Survey:
     ranks = {kind: rank for rank, kind in enumerate(STANDARD)}
     names = sorted(catalog.splits, key=lambda name: ranks.get(split_of_name(name) or "", len(ranks)))
     datasets = {name: catalog.splits[name]() for name in (names if split is None else [catalog.find(split)])}
-    problems, usable, whole = Problems(), {}, []
-    for name, dataset in datasets.items():
-        own = Problems()
-        usable[name] = readable_images(dataset, own, name=f"the split {name!r}")
-        problems += own
-        whole += [name] * all(problem.kind != "too many unreadable images" for problem in own)
+    by_split = {name: Problems() for name in datasets}
+    usable = {x: readable_images(datasets[x], by_split[x], name=f"the split {x!r}") for x in datasets}
     trained = [name for name in _trained_splits(catalog) if name in usable]
     recipe = Recipe(config)
     recipe.fit_sizes(usable[(trained or list(usable))[0]])
     config = recipe.config
-    for name in whole:
-        is_training = len(catalog.splits) == 1 or split_of_name(name) == "train"
-        check_boxes(usable[name], config, problems, name=f"the split {name!r}", is_training=is_training)
+    problems = Problems()
+    for name, own in by_split.items():
+        problems += own
+        if all(problem.kind != "too many unreadable images" for problem in own):
+            is_training = len(catalog.splits) == 1 or split_of_name(name) == "train"
+            check_boxes(usable[name], config, problems, name=f"the split {name!r}", is_training=is_training)
     for pair in itertools.combinations(usable, 2):
         _check_apart(pair, usable, problems)
     for train, val in itertools.product(trained, catalog.of_kind("val")):

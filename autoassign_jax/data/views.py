@@ -9,11 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
-from numpy.typing import ArrayLike
 
 from autoassign_jax.data.augment import Example, cropped, random_zoom, reoriented, resized
-from autoassign_jax.data.plan import BatchPlan
+from autoassign_jax.data.plan import BatchPlan, cached_sides
 from autoassign_jax.data.resize import Shape, scale_in_prediction, scaled_size
 from autoassign_jax.structures import Extract, Features
 
@@ -21,10 +19,6 @@ logger = logging.getLogger(__name__)
 
 BLANK = (124, 116, 104)
 """The colour of padding: ImageNet's mean, which is 0 after normalisation."""
-SIDE_MULTIPLE = 128
-"""A cached view's sides are multiples of this, since each size costs a compilation of the backbone."""
-CACHED_SIDE = 640
-"""The longest side of a cached view, unless the canvas is larger. Attention costs more beyond it."""
 ON_OBJECT = 0.5
 """The share of crops that are placed around an object. The others lie anywhere."""
 _VIEW_STREAM = 2**31
@@ -94,12 +88,6 @@ class Views:
         upright, example = example, reoriented(example, config.augment, rng)
         is_turned = example.image.shape != upright.image.shape
         return _padded(example, (shape[1], shape[0]) if is_turned else (shape[0], shape[1]))
-
-
-def cached_sides(sides: ArrayLike, canvas: int) -> Int[np.ndarray, "..."]:
-    """The sides that a cached view gets, for those of the zoomed image."""
-    multiples = np.round(np.minimum(sides, max(CACHED_SIDE, canvas)) / SIDE_MULTIPLE).astype(int)
-    return SIDE_MULTIPLE * np.maximum(multiples, 1)
 
 
 def crop_corner(example: Example, shape: Shape, rng: np.random.Generator, *, step: int = 1) -> Shape:

@@ -17,7 +17,7 @@ from autoassign_jax.data.open import Splits, open_splits, share_classes
 from autoassign_jax.data.problems import Problems, raise_errors, summarize
 from autoassign_jax.data.scan import scan_images
 from autoassign_jax.data.scenes import generate_scenes
-from autoassign_jax.data.subset import is_labelled, training_subset, with_classes
+from autoassign_jax.data.subset import is_labelled, is_target, training_subset, with_classes
 from autoassign_jax.data.tfds.default import ensure_coco, has_local_coco
 from autoassign_jax.errors import require
 from autoassign_jax.remote import is_url
@@ -105,6 +105,9 @@ def select_images(splits: Splits, config: Config, earlier: Mapping[str, Side]) -
     """Split the images so that the AP is honest. `earlier` has the sides that an earlier run gave them."""
     train, val, test, _ = splits
     problems, notes = Problems(splits.problems), []
+    if not any(is_target(sample).any() for sample in train):
+        check_boxes(train, config, problems, name="the training set", is_training=True)
+        raise_errors(problems)
     if test is not None:
         train = _apart(train, test, problems, "test") or train
     if val is not None and val is not splits.train:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import jax
+
 from autoassign_jax.config.records import to_record, with_fields
 from autoassign_jax.config.stored import stored_fields
 from autoassign_jax.config.training import Config
@@ -104,7 +106,7 @@ def _run_in(folder: Place, config: Config, source: _Data, if_taken: IfTaken) -> 
 
 def _new_run(folder: Place, config: Config, source: _Data) -> Run:
     recipe = Recipe(config)
-    recipe.fit_to_devices()
+    recipe.fit_to_devices(jax.device_count())
     training_devices(recipe.config.batch_size)
     check_same_everywhere(recipe.config, "")
     if source.is_fetched:  # what can be refused without the data is refused before gigabytes are downloaded

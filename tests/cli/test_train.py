@@ -50,7 +50,10 @@ def run(tmp_path, monkeypatch, capsys):
         ),
         ("--data=a=b --data.max-shapes 2", {"data.path": "a=b", "data.max_shapes": 2}),
         ("--optimizer.learning-rate 3e-4 --batch_size 2", {"optimizer.learning_rate": 3e-4, "batch_size": 2}),
-        ("--model.no-objectness --loss.force-topk", {"model.objectness": False, "loss.force_topk": True}),
+        (
+            "--model.no-objectness --loss.force-topk",
+            {"model.objectness": False, "loss.force_topk": True, "auto": ()},
+        ),
         (
             "--model.center-prior none --optimizer.clip-norm None",
             {"model.center_prior": "none", "optimizer.clip_norm": None},
