@@ -21,7 +21,9 @@ from tests.data.synthetic import make_dataset, make_sample
 PLAIN = DataConfig(
     resize=ResizeConfig(short_side=60, long_side=120), augment=AugmentConfig(flip_probability=0)
 )
-AUGMENTED = dataclasses.replace(PLAIN, augment=AugmentConfig(scale_range=(0.5, 2), brightness=0.3, hue=0.1))
+AUGMENTED = dataclasses.replace(
+    PLAIN, augment=AugmentConfig(flip_probability=0.5, scale_range=(0.5, 2), brightness=0.3, hue=0.1)
+)
 DATASET = make_dataset(
     make_sample(*[(30, 60), (60, 30)][i % 2], boxes=[(i % 7, 2, 12 + i % 11, 20)] * (i % 3))
     for i in range(45)
@@ -108,9 +110,8 @@ def test_training_stops_when_no_image_can_be_read_any_more():
 
 def test_the_public_batches_are_those_of_training():
     config = Config(batch_size=4, seed=3, data=AUGMENTED)
-    labelled = DATASET.select(index for index, sample in enumerate(DATASET) if len(sample.boxes))
     config = with_fields(config, {"data.min_image_size": 0})
-    np.testing.assert_equal(list(itertools.islice(batches(DATASET, config), 9)), take(9, labelled, seed=3))
+    np.testing.assert_equal(list(itertools.islice(batches(DATASET, config), 9)), take(9, seed=3))
 
 
 def with_transform(transform, **fields):

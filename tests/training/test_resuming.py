@@ -117,7 +117,7 @@ def begun(trainer, tmp_path, monkeypatch):
     with open_run(config) as run:
         (run.folder / "metrics.jsonl").write_text('{"step": 1}\n')
     monkeypatch.chdir(tmp_path)
-    return config
+    return with_fields(config, {"auto": (), "data.augment.flip_probability": 0.5})
 
 
 def test_resume_needs_no_other_flag_and_works_from_anywhere(begun, trainer, tmp_path):
