@@ -73,12 +73,10 @@ def stated_grid(strides: Sequence[int] | None, offset: float | None, default: Gr
     return default if offset is None else default._replace(offset=float(offset))
 
 
-def grid_of(
-    outputs: HeadOutputs, strides: Sequence[int] | None, offset: float | None, default: Grid = Grid()
-) -> Grid:
+def grid_of(outputs: HeadOutputs, strides: Sequence[int] | None, offset: float | None) -> Grid:
     """The grid of `outputs`: as stated, or else as they remember it. Maps that do not fit it are refused."""
-    remembered = getattr(outputs.cls_logits, "grid", None)
-    grid = stated_grid(strides, offset, remembered or default)
+    remembered = next((maps.grid for maps in outputs if isinstance(maps, Levels)), None)
+    grid = stated_grid(strides, offset, remembered or Grid())
     if remembered:
         require(
             grid == remembered,

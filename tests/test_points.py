@@ -5,6 +5,7 @@ import pickle
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import autoassign_jax as aa
 from autoassign_jax.points import Grid
@@ -58,3 +59,18 @@ def test_maps_too_coarse_to_cover_their_images_are_refused():
 def test_strides_that_make_no_pyramid_are_refused(strides):
     with pytest.raises(aa.InputError, match=r"model\.strides must be whole numbers from 4 up"):
         aa.ModelConfig(strides=strides)
+
+
+@pytest.mark.parametrize("strides", [(8, 16, 32, 64, 128), (8, 16, 32)])
+@pytest.mark.parametrize("offset", [0.0, 0.5])
+def test_dw_learns_the_boxes_that_decode_gives(strides, offset):
+    config = aa.ModelConfig(num_classes=1, strides=strides, point_offset=offset, channels=4, norm_groups=1)
+    maps = [np.zeros((1, 128 // stride, 128 // stride, 4), np.float32) for stride in strides]
+    outputs = jax.eval_shape(aa.Head(config, rngs=nnx.Rngs(0)), maps)
+    logits, distances, objectness = jax.tree.map(lambda x: np.full(x.shape, -20, np.float32), outputs)
+    logits[0][0, 5, 5], distances[0][0, 5, 5], objectness[0][0, 5, 5] = 20, 3, 20
+    outputs = aa.HeadOutputs(logits, jax.tree.map(np.abs, distances), objectness)
+    box = np.asarray(aa.decode(outputs, np.array([[128, 128]])).boxes)[:, :1]
+    np.testing.assert_array_equal(box[0, 0], 8 * (5 + offset) + np.array([-3, -3, 3, 3]))
+    losses = aa.dw_loss(outputs, aa.Targets(box, np.array([[0]]), np.array([[True]])))
+    assert losses.loc == 0 and losses.pos > 0

@@ -23,6 +23,10 @@ logger = logging.getLogger(__name__)
 
 _FORMATS_WITH_IDS = ("COCO JSON", "TFDS")
 
+ResultsFormat = Literal[
+    "xywh", "xyxy", "cxcywh", "yxyx", "xywh-fractions", "xyxy-fractions", "cxcywh-fractions", "yxyx-fractions"
+]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments(ModelFlags):
@@ -54,6 +58,10 @@ class Arguments(ModelFlags):
     """What a results file's image_id is: the data set's own id, or the image's file name or its number."""
     class_ids: Annotated[Literal["data", "from-0", "from-1"] | None, tyro.conf.DisallowNone] = None
     """What a results file's category_id is: the data set's own id, or the class's place from 0 or from 1."""
+    results_format: Annotated[
+        ResultsFormat | None, tyro.conf.DisallowNone, tyro.conf.arg(metavar="FORMAT")
+    ] = None
+    """What a results file's bbox is: xywh (COCO's), xyxy, cxcywh or yxyx, with -fractions if normalised."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print JSON."""
 
@@ -82,7 +90,7 @@ def main(argv: Sequence[str]) -> int:
             results.append(_score_results(model, dataset, arguments, has_own_ids=has_own_ids))
     names, errors = list(map(str, arguments.models)), bool(arguments.errors or arguments.report)
     if arguments.json:
-        records = [_record(*result, split=split, errors=errors) for result in results]
+        records = [_record(*result, dataset, split=split, errors=errors) for result in results]
         named = [{"model": name, **record} for name, record in zip(names, records, strict=True)]
         print(json.dumps(named if len(records) > 1 else records[0]))
     else:
@@ -104,7 +112,12 @@ def _score_detector(
     from autoassign_jax.evaluation.detector import evaluate_matched
 
     min_score = detector.min_score if arguments.min_score is None else arguments.min_score
-    return evaluate_matched(detector, dataset, by_id=arguments.match_ids, min_score=min_score)
+    evaluation, predicted = evaluate_matched(
+        detector, dataset, by_id=arguments.match_ids, min_score=min_score
+    )
+    for place, reason in sorted(predicted.unreadable.items()):
+        logger.error("Cannot read %r, so its objects count as missed: %s", dataset[place].name, reason)
+    return evaluation, predicted
 
 
 def _score_results(
@@ -124,16 +137,17 @@ def _score_results(
         image_ids=arguments.image_ids,
         class_ids=arguments.class_ids,
         classes_by_id=arguments.match_ids,
+        box_format=arguments.results_format,
     )
     warn_if_cut(dataset, predictions)
     evaluation = score(
         dataset, predictions, max_detections=arguments.max_detections, min_score=arguments.min_score
     )
-    return evaluation, Predicted(predictions, [])
+    return evaluation, Predicted(predictions, {})
 
 
 def _record(
-    evaluation: "Evaluation", predicted: "Predicted", *, split: str, errors: bool
+    evaluation: "Evaluation", predicted: "Predicted", dataset: "Dataset", *, split: str, errors: bool
 ) -> dict[str, object]:
     return {
         **evaluation.metrics,
@@ -141,7 +155,7 @@ def _record(
         "max_detections": evaluation.max_detections,
         "split": split,
         "images": len(predicted.predictions),
-        "unreadable": [sample.name for sample in predicted.unreadable],
+        "unreadable": [dataset[place].name for place in sorted(predicted.unreadable)],
         **({"errors": evaluation.errors} if errors else {}),
     }
 
@@ -159,6 +173,16 @@ def _check_report(path: Path | None) -> None:
         )
 
 
+def _shortest_endings(paths: Sequence[str]) -> list[str]:
+    """Names that tell the models apart without their folders, since a report is passed on."""
+    parts = [Path(path).parts for path in paths]
+    for length in range(1, max(map(len, parts)) + 1):
+        endings = ["/".join(own[-length:]) for own in parts]
+        if len(set(endings)) == len(set(parts)):
+            return endings
+    return list(paths)
+
+
 def _write_report(
     path: Path, dataset: "Dataset", names: Sequence[str], results: Sequence[tuple["Evaluation", "Predicted"]]
 ) -> None:
@@ -166,7 +190,7 @@ def _write_report(
 
     models = [
         Scored(name, predicted.predictions, evaluation)
-        for name, (evaluation, predicted) in zip(names, results, strict=True)
+        for name, (evaluation, predicted) in zip(_shortest_endings(names), results, strict=True)
     ]
     note = ", in place of the earlier one" if path.exists() else ""
     try:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
@@ -14,18 +14,16 @@ if TYPE_CHECKING:
 
 _LONGEST_SIDE = 16_384
 _MOST_DETECTIONS = 100_000
-_CANDIDATES_EACH = 10
-"""Several points find each object, so a higher cap is of no use unless NMS gets more candidates too."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     tile: Annotated[int | None, tyro.conf.arg(metavar="PIXELS")] = None
-    """Search overlapping tiles with this side, for small objects in large images. 0 turns tiles off."""
+    """Search overlapping tiles with this side, or with 0 none. By default, images that need it are tiled."""
     size: Annotated[tuple[int, int] | None, tyro.conf.arg(metavar="SHORT LONG")] = None
     """The most that the shorter and the longer side may be after resizing, in place of the model's."""
     max_detections: Annotated[int | None, tyro.conf.arg(metavar="N")] = None
-    """The most detections in an image or tile, in place of the model's."""
+    """Keep only so many detections in an image, or with --tile in a tile, whatever they score."""
     class_agnostic: Annotated[bool | None, tyro.conf.DisallowNone] = None
     """Let NMS drop a box that a better one of any class overlaps, in place of the model's setting."""
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE-or-NAME")] = None
@@ -52,8 +50,8 @@ class ModelFlags:
         from autoassign_jax.models.saved import adjusted
 
         detector = Detector.load(model, config=load_config(self.config) if self.config else None)
-        decode: dict[str, Any] = {"tile": self.tile, "class_agnostic": self.class_agnostic}
-        if self.max_detections:
-            candidates = max(detector.decode.candidates_per_level, _CANDIDATES_EACH * self.max_detections)
-            decode |= {"max_detections": self.max_detections, "candidates_per_level": candidates}
-        return adjusted(detector, size=self.size, **decode)
+        # Tiles that nobody asked for would undo a size that was chosen for speed.
+        tile = 0 if self.size and self.tile is None and detector.decode.tile is None else self.tile
+        return adjusted(
+            detector, size=self.size, limit=self.max_detections, tile=tile, class_agnostic=self.class_agnostic
+        )

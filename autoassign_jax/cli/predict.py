@@ -56,14 +56,13 @@ def main(argv: Sequence[str]) -> int:
     nothing = f"There is no image file in or at {', '.join(map(repr, empty))}." if empty else ""
     require(inputs.stems, f"{nothing} Give images, videos, folders of them, or patterns.".lstrip())
     detector = arguments.load(arguments.model)
-    if arguments.min_score is not None:
-        detector.min_score = arguments.min_score
+    min_score = detector.min_score if arguments.min_score is None else arguments.min_score
     classes = labels_named(detector, arguments.classes)
     settings = repr(dataclasses.replace(arguments, images=[], out=None, overwrite=False))
     plan = Plan(inputs, settings, pictures=arguments.pictures, labels=arguments.labels)
 
     with claimed_folder(arguments.out, plan, overwrite=arguments.overwrite) as folder:
-        job = Job(detector, plan, folder, classes=classes)
+        job = Job(detector, plan, folder, classes=classes, min_score=min_score)
         if nothing:
             job.report(nothing)
         try:

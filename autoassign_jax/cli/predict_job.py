@@ -20,8 +20,9 @@ from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError
 from autoassign_jax.export.labels import LabelSet
 from autoassign_jax.export.results import ResultsFile
-from autoassign_jax.inference.detector import Detector, at_least
+from autoassign_jax.inference.detector import Detector
 from autoassign_jax.inference.runner import Found, Pixels, Runner
+from autoassign_jax.inference.selection import at_least
 from autoassign_jax.inference.sources import PICTURE_SUFFIX, VIDEO_SUFFIX
 from autoassign_jax.inference.video import FrameInfo, Video, is_video
 from autoassign_jax.progress import progress_bar
@@ -38,14 +39,21 @@ class Job:
     """Holds nothing that grows with the number of frames, and only names for the images."""
 
     def __init__(
-        self, detector: Detector, plan: Plan, folder: OutputFolder, *, classes: Sequence[int] | None
+        self,
+        detector: Detector,
+        plan: Plan,
+        folder: OutputFolder,
+        *,
+        classes: Sequence[int] | None,
+        min_score: float,
     ) -> None:
         self._detector, self._folder, self._out, self._draws = detector, folder, folder.path, plan.pictures
         self._images, self._videos = plan.inputs.images, list(plan.inputs.videos)
         self._ids = image_ids(self._images)
         self._frame_ids = itertools.count(max(self._ids, default=0) + 1)
         self._stems, self._label_stems = plan.inputs.stems, Stems()
-        self._runner = Runner(detector, jax.local_devices()[:1], labels=classes)
+        self._runner = Runner(detector, jax.local_devices()[:1], labels=classes, min_score=min_score)
+        self._min_score = min_score
         self._results = ResultsFile(self._out / RESULTS, detector)
         self._labels = LabelSet(folder.new_labels, plan.labels, detector, classes) if plan.labels else None
         self._done, self._counts = collections.Counter[str](), collections.Counter[str]()
@@ -85,9 +93,7 @@ class Job:
 
     def print_summary(self) -> None:
         done = " ".join(f"{kind}: {count:,}." for kind, count in self._done.items())
-        print(
-            f"{done} Detections that score {self._detector.min_score:.3g} or more: {self._counts.total():,}."
-        )
+        print(f"{done} Detections that score {self._min_score:.3g} or more: {self._counts.total():,}.")
         for name, count in self._counts.most_common():
             print(f"{count:8,}  {printable(name)}")
         if self._last_drawn:
@@ -204,7 +210,7 @@ class Job:
 
     def _count(self, kind: str, prediction: Prediction) -> Prediction:
         """Note an image or frame as done, and give its detections that are to be shown."""
-        shown = at_least(prediction, self._detector.min_score)
+        shown = at_least(prediction, self._min_score)
         self._done[kind] += 1
         self._counts.update(self._detector.class_names[label] for label in shown.labels)
         return shown
@@ -213,7 +219,7 @@ class Job:
         """Drawn in place where it can be, since a copy of a huge photo would double the memory."""
         picture = np.require(found.image, requirements=["C", "W"])
         marks = named_marks(shown.boxes, shown.labels, self._detector.class_names, shown.scores)
-        draw_on(picture, marks, tile=self._detector.decode.tile)
+        draw_on(picture, marks, tile=found.tile)
         return picture
 
 

@@ -21,9 +21,11 @@ class DecodeConfig(Validated):
         class_agnostic: NMS also drops a box that a better one of another class overlaps.
         voting_iou: Box voting: each kept box becomes the mean of the candidates of its class that overlap it
             by more than this, weighted by their squared scores. None leaves it as it is.
-        max_detections: The most detections in one image, or with `tile`, in one tile.
+        max_detections: The most detections that `decode` gives for an image or a tile. A `Detector` raises
+            this and `candidates_per_level` for an image in which more objects reach its threshold.
         tile: Predict on overlapping tiles with this side, in pixels of the original image, and merge
-            their detections. Each tile is resized as a whole image would be. None or 0 uses no tiles.
+            their detections. Each tile is resized as a whole image would be. 0 uses no tiles. With None,
+            a `Detector` tiles only the images whose objects would otherwise vanish.
 
     Example:
         >>> crowded = DecodeConfig(iou_threshold=0.7, max_detections=300)

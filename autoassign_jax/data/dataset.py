@@ -65,6 +65,7 @@ class Sample:
         is_unlabelled: Nobody has labelled the image, or labels of it were left out. If it has no boxes, it
             may still show objects, and so is no background.
         look: What recognises its copies, once the checks of the data have decoded it.
+        ignored_regions: x1, y1, x2, y2 of regions in which no box of any class is scored, as in VisDrone.
 
     Example:
         >>> sample = generate_scenes(1, seed=0)[0]
@@ -86,6 +87,7 @@ class Sample:
     partial_labels: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     is_unlabelled: bool = dataclasses.field(default=False, repr=False)
     look: Look | None = dataclasses.field(default=None, repr=False)
+    ignored_regions: tuple[tuple[float, ...], ...] = dataclasses.field(default=(), repr=False)
 
     @property
     def image(self) -> UInt8[np.ndarray, "height width 3"]:

@@ -1,37 +1,33 @@
 """A detector on a whole data set: its predictions, over all of this host's devices, and their metrics."""
 
-import logging
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from autoassign_jax.config.decode import DecodeConfig
-from autoassign_jax.data.dataset import Dataset, Sample
+from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.resize import resized_size
 from autoassign_jax.data.shapes import batch_shape
-from autoassign_jax.errors import require
+from autoassign_jax.errors import InputError, require
 from autoassign_jax.evaluation.classes import match_classes, relabelled
 from autoassign_jax.evaluation.metrics import COCO_CAP, Evaluation, cap_for, object_counts, score
 from autoassign_jax.inference.detector import Detector
 from autoassign_jax.inference.runner import Runner
-from autoassign_jax.inference.tiles import tile_windows
+from autoassign_jax.inference.selection import no_detections
 from autoassign_jax.models.saved import adjusted, checked_min_score
 from autoassign_jax.progress import progress_bar
 from autoassign_jax.structures import Prediction
 
-logger = logging.getLogger(__name__)
-
 READERS = 2
 """The threads that decode images while the network runs."""
+WEAK_SCORE = 0.05
+"""In dense data, no cap cuts off a detection with this score: AP rewards the weak ones too."""
 
 
 class Predicted(NamedTuple):
     predictions: list[Prediction]
-    unreadable: list[Sample]
-    """These have no detections, so their objects count as missed."""
+    unreadable: dict[int, str]
+    """Why each image at these places could not be read. It has no detections."""
 
 
 def evaluate(
@@ -54,6 +50,9 @@ def evaluate(
         on the detections that counted in an image, and its `errors` the precision and recall of each class,
         the confusion matrix, the AP lost to each kind of error, and the likeliest labelling mistakes.
 
+    Raises:
+        InputError: An image cannot be read, so the figures would be too low.
+
     Example:
         >>> result = evaluate(Detector.load("runs/quickstart"), generate_scenes(4, seed=7))
         >>> 0 <= result.metrics["AP50"] <= 1, list(result.ap_per_class)
@@ -65,7 +64,12 @@ def evaluate(
         "Detector(model, class_names, resize=config.data.resize), or use Detector.load(path).",
     )
     least = detector.min_score if min_score is None else checked_min_score(min_score)
-    return evaluate_matched(adjusted(detector, tile=tile), dataset, by_id=False, min_score=least)[0]
+    evaluation, predicted = evaluate_matched(
+        adjusted(detector, tile=tile), dataset, by_id=False, min_score=least
+    )
+    if predicted.unreadable:
+        raise InputError(f"{unreadable_note(dataset, predicted.unreadable)} Restore them, or leave them out.")
+    return evaluation
 
 
 def evaluate_matched(
@@ -74,75 +78,57 @@ def evaluate_matched(
     """`evaluate`, with classes matched by name or by id, and the predictions with the data set's labels."""
     require(len(dataset), "The data set to evaluate on has no images.")
     labels = match_classes(detector.class_names, detector.category_ids, dataset, by_id=by_id)
-    warn_if_capped(dataset, detector.decode, flag="--max-detections")
     predictions, unreadable = predict_dataset(detector, dataset)
     predictions = [relabelled(prediction, labels) for prediction in predictions]
-    evaluation = score_detections(dataset, predictions, detector.decode, min_score=min_score)
+    evaluation = score_detections(dataset, predictions, detector, min_score=min_score)
     return evaluation, Predicted(predictions, unreadable)
 
 
 def score_detections(
-    dataset: Dataset,
-    predictions: Sequence[Prediction],
-    decode: DecodeConfig,
-    *,
-    min_score: float | None = None,
+    dataset: Dataset, predictions: Sequence[Prediction], detector: Detector, *, min_score: float | None = None
 ) -> Evaluation:
     """Score a detector's own predictions. All that it may give count, even beyond COCO's 100."""
-    cap = max(COCO_CAP, decode.max_detections)
-    if decode.tile:  # `max_detections` is then for each tile
+    cap = max(COCO_CAP, detector.limit or detector.decode.max_detections)
+    if detector.limit is None or detector.decode.tile:  # a limit is then for each tile
         cap = max(cap, cap_for(dataset, predictions))
     return score(dataset, predictions, max_detections=cap, min_score=min_score)
 
 
-def warn_if_capped(dataset: Dataset, decode: DecodeConfig, *, flag: str) -> None:
-    """Say so if even a perfect detector with these settings would have to miss objects."""
-    counts = object_counts(dataset)
-    if decode.tile:
-        counts = np.array([_most_in_a_tile(sample, decode.tile) for sample in dataset], int)
-    if counts.max(initial=0) > decode.max_detections:
-        logger.warning(
-            "The model gives at most %d detections in %s, but there are up to %d objects in one. The cap "
-            "lowers the AP on %d of the images. Raise it, as with %s %d.",
-            *(decode.max_detections, "a tile" if decode.tile else "an image"),
-            *(counts.max(), np.count_nonzero(counts > decode.max_detections)),
-            *(flag, COCO_CAP * math.ceil(2 * counts.max() / COCO_CAP)),
-        )
-
-
-def _most_in_a_tile(sample: Sample, side: int) -> int:
-    boxes = sample.boxes[~sample.crowd]
-    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    windows = tile_windows(sample.height, sample.width, side)
-    inside = (((centres >= window[:2]) & (centres < window[2:])).all(axis=1).sum() for window in windows)
-    return max(inside, default=len(boxes))
+def unreadable_note(dataset: Dataset, unreadable: Mapping[int, str]) -> str:
+    first = min(unreadable)
+    return (
+        f"{len(unreadable):,} of the {len(dataset):,} images to score cannot be read, such as "
+        f"{dataset[first].name!r}: {unreadable[first].removesuffix('.')}."
+    )
 
 
 def predict_dataset(
-    detector: Detector, dataset: Dataset, *, workers: int = READERS, shows_progress: bool = True
+    detector: Detector,
+    dataset: Dataset,
+    places: Sequence[int] | None = None,
+    *,
+    workers: int = READERS,
+    shows_progress: bool = True,
 ) -> Predicted:
-    """The predictions for each image. One that cannot be read is named in a warning."""
+    """The predictions for each image, or for those at `places` and none for the others.
+
+    COCO's benchmark gives each image a fixed number of detections. That holds unless the data is too dense.
+    """
 
     def shape_of(index: int) -> tuple[int, int]:
         sample = dataset[index]
         return batch_shape(resized_size(sample.height, sample.width, detector.resize), detector.resize)
 
-    order = sorted(range(len(dataset)), key=shape_of)  # so that the batches are full
-    outcomes = Runner(detector, jax.local_devices())((dataset[i].read_image for i in order), workers=workers)
-    nothing = Prediction(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32))
-    predictions, unreadable = [nothing] * len(dataset), []
-    with progress_bar("Predicting", len(dataset), shown=shows_progress) as update:
+    order = sorted(range(len(dataset)) if places is None else places, key=shape_of)  # for full batches
+    is_dense = object_counts(dataset).max(initial=0) > min(COCO_CAP, detector.decode.max_detections)
+    runner = Runner(detector, jax.local_devices(), min_score=WEAK_SCORE, is_capped=not is_dense)
+    outcomes = runner((dataset[index].read_image for index in order), workers=workers)
+    predictions, unreadable = [no_detections()] * len(dataset), {}
+    with progress_bar("Predicting", len(order), shown=shows_progress) as update:
         for index, outcome in zip(order, outcomes, strict=True):
             if isinstance(outcome, Exception):
-                logger.warning("Cannot read %r: %s", dataset[index].name, outcome)
-                unreadable.append(dataset[index])
+                unreadable[index] = str(outcome)
             else:
                 predictions[index] = outcome.prediction
             update(advance=1)
-    if unreadable:
-        logger.warning(
-            "%d of %d images could not be read. Their objects count as missed, which lowers the AP.",
-            len(unreadable),
-            len(dataset),
-        )
     return Predicted(predictions, unreadable)

@@ -104,11 +104,22 @@ def _overlaps(objects: Boxes, detections: Boxes, images: int) -> Iterator[tuple[
         np.searchsorted(x.images, np.arange(images + 1)) for x in (detections, objects)
     )
     for image in np.unique(objects.images).tolist():
-        truth, end = objects.corners[first_column[image] : first_column[image + 1]], first_row[image + 1]
-        for start in range(first_row[image], end, _ROWS_AT_ONCE):
-            ious = _ious(detections.corners[start : min(start + _ROWS_AT_ONCE, end)], truth, crowd=False)
-            rows, columns = np.nonzero(ious >= BACKGROUND_IOU)
-            yield start + rows, first_column[image] + columns, ious[rows, columns]
+        found = detections.corners[first_row[image] : first_row[image + 1]]
+        truth = objects.corners[first_column[image] : first_column[image + 1]]
+        rows, columns, ious = overlaps(found, truth, BACKGROUND_IOU)
+        yield first_row[image] + rows, first_column[image] + columns, ious
+
+
+def overlaps(
+    found: Float[np.ndarray, "found 4"], truth: Float[np.ndarray, "truth 4"], min_iou: float
+) -> tuple[np.ndarray, ...]:
+    """The places of each detection and object that overlap by `min_iou` or more, and their IoU."""
+    parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+    for start in range(0, len(found), _ROWS_AT_ONCE):
+        ious = _ious(found[start : start + _ROWS_AT_ONCE], truth, crowd=False)
+        rows, columns = np.nonzero(ious >= min_iou)
+        parts.append((start + rows, columns, ious[rows, columns]))
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _excused(sample: Sample, prediction: Prediction) -> Bool[np.ndarray, " detections"]:

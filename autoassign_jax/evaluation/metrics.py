@@ -13,6 +13,9 @@ from jaxtyping import Float, Int
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.errors import require
 from autoassign_jax.evaluation.analysis import Analysis, analyse, as_record
+from autoassign_jax.evaluation.dense import Rows, in_parts, is_crowded
+from autoassign_jax.evaluation.ignored import is_ignored, without_ignored_labels
+from autoassign_jax.inference.selection import selected
 from autoassign_jax.structures import Prediction
 
 logger = logging.getLogger(__name__)
@@ -69,19 +72,21 @@ def warn_if_cut(dataset: Dataset, predictions: Sequence[Prediction]) -> None:
     if cut and most >= COCO_CAP:
         logger.warning(
             "The results stop at %d detections in an image, and %d of those images have more objects. That "
-            "lowers the AP. Predict with a higher --max-detections.",
+            "lowers the AP. Raise the cap of the tool that made them.",
             *(most, cut),
         )
 
 
 def counted(dataset: Dataset, predictions: Sequence[Prediction], cap: int) -> list[Prediction]:
-    """The predictions without what a federated data set cannot judge: classes that nobody looked for."""
+    """The predictions less what cannot be judged: in ignored regions, or of classes that nobody sought."""
     result = []
     for sample, prediction in zip(dataset, predictions, strict=True):
+        if sample.ignored_regions:
+            prediction = selected(prediction, ~is_ignored(prediction.boxes, sample))
         if sample.absent_labels is not None:
             best = np.argsort(-prediction.scores, kind="stable")[:cap]
             is_known = np.isin(prediction.labels[best], [*sample.labels, *sample.absent_labels])
-            prediction = Prediction(*(field[best[is_known]] for field in prediction))
+            prediction = selected(prediction, best[is_known])
         result.append(prediction)
     return result
 
@@ -99,7 +104,7 @@ def score(
     """
     _check(dataset, predictions)
     cap = max_detections or cap_for(dataset, predictions)
-    predictions = counted(dataset, predictions, cap)
+    dataset, predictions = without_ignored_labels(dataset), counted(dataset, predictions, cap)
     analysis = analyse(dataset, predictions, min_score)
     # The evaluator breaks ties between scores by image id: so number the images in the order of their ids.
     ids = [sample.image_id for sample in dataset]
@@ -118,8 +123,7 @@ def score(
     # Class by class, because the evaluator keeps a record for every pair of an image and a class.
     for label in np.flatnonzero(truth.counts).tolist():
         partial = {number for number, sample in enumerate(samples) if label in sample.partial_labels}
-        precision, recalls[label] = _score_class(truth.rows(label), found.rows(label), partial, caps)
-        precision = precision[..., caps.index(cap)]
+        precision, recalls[label] = _score_class(truth.rows(label), found.rows(label), partial, caps, cap)
         aps[label], curves[label] = precision.mean(axis=1), precision[0, :, 0]
 
     at_cap = recalls[..., caps.index(cap)]
@@ -182,7 +186,7 @@ class _Table:
         self.counts = np.bincount(labels.astype(int), minlength=classes)
         self._places = np.split(np.argsort(labels, kind="stable"), self.counts.cumsum()[:-1])
 
-    def rows(self, label: int) -> list[dict[str, Any]]:
+    def rows(self, label: int) -> Rows:
         values = zip(
             *(column[self._places[label]].tolist() for column in self._columns.values()), strict=True
         )
@@ -194,7 +198,21 @@ class _Table:
 
 
 def _score_class(
-    truth: list[dict[str, Any]], found: list[dict[str, Any]], partial: set[int], caps: list[int]
+    truth: Rows, found: Rows, partial: set[int], caps: list[int], cap: int
+) -> tuple[Float[np.ndarray, "ious recalls areas"], Float[np.ndarray, "ious areas caps"]]:
+    """The precision at `cap`, and the recall at each of `caps`."""
+    if cap <= COCO_CAP or not is_crowded(truth):
+        precision, recall = _evaluated(truth, found, partial, caps)
+        return precision[..., caps.index(cap)], recall
+    _, low_recall = _evaluated(truth, found, partial, caps[:-1])
+    truth, found, images = in_parts(truth, found, cap)
+    partial = {part for part, image in enumerate(images) if image in partial}
+    precision, recall = _evaluated(truth, found, partial, [cap])
+    return precision[..., 0], np.concatenate([low_recall, recall], axis=-1)
+
+
+def _evaluated(
+    truth: Rows, found: Rows, partial: set[int], caps: list[int]
 ) -> tuple[Float[np.ndarray, "ious recalls areas caps"], Float[np.ndarray, "ious areas caps"]]:
     """Precision and recall. In the `partial` images, a detection that matches no box is not held false."""
     images = [

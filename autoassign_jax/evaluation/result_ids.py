@@ -18,6 +18,7 @@ from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.evaluation.classes import match_classes
 from autoassign_jax.evaluation.matching import MATCH_IOU, Pairs, match
+from autoassign_jax.evaluation.result_boxes import COCO_FORMAT, read_as, warn_of_other_format
 from autoassign_jax.evaluation.results_file import Key, Results
 from autoassign_jax.structures import Prediction
 
@@ -44,12 +45,18 @@ def as_predictions(
     image_ids: str | None = None,
     class_ids: str | None = None,
     classes_by_id: bool = False,
+    box_format: str | None = None,
 ) -> list[Prediction]:
     """The results as a prediction for each image. `image_ids` and `class_ids` are keys of `_WORDING`."""
+    sizes = np.array([(sample.width, sample.height) for sample in dataset], float)
+
+    def grouped(images: Places, labels: Places) -> list[Prediction]:
+        boxes = read_as(results.boxes, box_format or COCO_FORMAT, sizes[images[results.images]])
+        return _grouped(results._replace(boxes=boxes), images, labels, len(dataset))
 
     def on_objects(images: Places) -> tuple[Pairs, np.ndarray, np.ndarray]:
         """Each object's best-scoring detection of any class, with the labels of both sides."""
-        matches = match(dataset, _grouped(results, images, np.arange(len(results.class_keys)), len(dataset)))
+        matches = match(dataset, grouped(images, np.arange(len(results.class_keys))))
         pairs = matches.pairs.where(matches.pairs.ious >= MATCH_IOU).one_to_one()
         return pairs, matches.objects.labels[pairs.objects], matches.detections.labels[pairs.detections]
 
@@ -74,7 +81,10 @@ def as_predictions(
         field = _Field("category_id", "--class-ids", results.class_keys, results.classes)
         given = class_ids or ("data" if classes_by_id else None)
         labels = field.choose(_class_readings(dataset), given, class_fits, has_own_ids=has_own_ids)
-    return _grouped(results, images, labels, len(dataset))
+    predictions = grouped(images, labels)
+    if box_format is None:
+        warn_of_other_format(dataset, predictions)
+    return predictions
 
 
 def _all_named(keys: Sequence[Key]) -> bool:

@@ -20,6 +20,7 @@ from autoassign_jax.data.resize import pad_batch, resized_size
 from autoassign_jax.data.shapes import batch_shape
 from autoassign_jax.errors import require
 from autoassign_jax.inference.runner import Runner, head_outputs
+from autoassign_jax.inference.selection import at_least
 from autoassign_jax.inference.sources import AnyImage, images_in, pixels_of
 from autoassign_jax.inference.video import Video
 from autoassign_jax.losses.assignment import Assignment, assign
@@ -35,6 +36,7 @@ class _Options(TypedDict, total=False):
     min_score: float | None
     classes: Sequence[str] | None
     tile: int | None
+    max_detections: int | None
 
 
 class Detector(SavedModel):
@@ -46,7 +48,7 @@ class Detector(SavedModel):
         category_ids: The id that the training data gave each label. By default, the labels themselves.
         resize: The size at which the network sees an image. It should be the size that it was trained at.
         decode: The thresholds and counts of its detections.
-        min_score: The least score that is worth showing. Training stores the one with the best F1.
+        min_score: The least score that `predict` returns. Training stores the one with the best F1.
 
     Example:
         >>> config = load_config("quickstart")
@@ -98,24 +100,27 @@ class Detector(SavedModel):
         min_score: float | None = None,
         classes: Sequence[str] | None = None,
         tile: int | None = None,
+        max_detections: int | None = None,
     ) -> Prediction | list[Prediction]:
         """Find the objects in one image, or in each of a list or a folder.
 
         Args:
             images: A path, the bytes of a file, a PIL image or an RGB array of shape (height, width, 3); or a
                 list of them; or a folder, whose images are taken by name, before those of its subfolders.
-            min_score: Leave out the detections that score less. `detector.min_score` is the best value that
-                training found. By default none is left out.
+            min_score: Leave out the detections that score less. By default it is `detector.min_score`, the
+                best value that training found. 0 also gives the weak detections, which mAP needs.
             classes: The names of the classes to look for. By default, all.
-            tile: Search overlapping tiles with this side in pixels, for small objects in a large image.
-                By default it is `decode.tile`, and 0 turns that off.
+            tile: Search overlapping tiles with this side in pixels, or with 0 none. By default it is
+                `decode.tile`, and without that an image is tiled if its objects would vanish in the resize.
+            max_detections: Keep only so many in an image, or with a given `tile` in a tile. By default all
+                that reach the threshold are kept.
 
         Returns:
             The image's detections, best first and in its own pixels. For a list or a folder, a list of those.
 
         Example:
             >>> detector, image = Detector.load("runs/quickstart"), generate_scenes(1, seed=7)[0].image
-            >>> boxes, scores, labels = detector.predict(image, min_score=detector.min_score)
+            >>> boxes, scores, labels = detector.predict(image)
             >>> names = [detector.class_names[label] for label in labels]
         """
         if _is_folder(images):
@@ -123,8 +128,9 @@ class Detector(SavedModel):
         is_one = not isinstance(images, list | tuple)
         listed = [images] if is_one else images
         is_batched = len(listed) > 1
+        detector = adjusted(self, tile=tile, limit=max_detections)
         found = list(
-            self._run(listed, min_score, classes, tile, is_batched=is_batched, workers=int(is_batched))
+            detector._run(listed, min_score, classes, is_batched=is_batched, workers=int(is_batched))
         )
         return found[0] if is_one else found
 
@@ -135,6 +141,7 @@ class Detector(SavedModel):
         min_score: float | None = None,
         classes: Sequence[str] | None = None,
         tile: int | None = None,
+        max_detections: int | None = None,
     ) -> Iterator[Prediction]:
         """Find the objects in each of any number of frames, such as those of a video or a camera.
 
@@ -143,7 +150,7 @@ class Detector(SavedModel):
         Args:
             frames: Any iterable of what `predict` takes as an image, which may be endless. Or the path of a
                 video file or a folder.
-            min_score, classes, tile: As for `predict`.
+            min_score, classes, tile, max_detections: As for `predict`.
 
         Returns:
             An iterator with the prediction of each frame, in order.
@@ -160,23 +167,22 @@ class Detector(SavedModel):
             isinstance(frames, Iterable) and not is_one_image,
             "stream takes an iterable of images, a video file or a folder. For one image, use predict.",
         )
+        detector = adjusted(self, tile=tile, limit=max_detections)
         # Frames are not batched: a camera's would have to wait for those that follow.
-        return self._run(frames, min_score, classes, tile, is_batched=False, workers=1)
+        return detector._run(frames, min_score, classes, is_batched=False, workers=1)
 
     def _run(
         self,
         images: Iterable[Any],
         min_score: float | None,
         classes: Sequence[str] | None,
-        tile: int | None,
         *,
         is_batched: bool,
         workers: int,
     ) -> Iterator[Prediction]:
-        least = None if min_score is None else checked_min_score(min_score)
-        detector, labels = adjusted(self, tile=tile), labels_named(self, classes)
-        batch_size = None if is_batched or detector.decode.tile else 1
-        runner = Runner(detector, jax.local_devices()[:1], batch_size=batch_size, labels=labels)
+        least = checked_min_score(self.min_score if min_score is None else min_score)
+        labels, batch_size = labels_named(self, classes), None if is_batched or self.decode.tile else 1
+        runner = Runner(self, jax.local_devices()[:1], batch_size=batch_size, labels=labels, min_score=least)
         outcomes = runner((functools.partial(pixels_of, image) for image in images), workers=workers)
         return _predictions(outcomes, least)
 
@@ -209,12 +215,6 @@ class Detector(SavedModel):
         return image, assign(outputs, self.model.prior, targets, config)
 
 
-def at_least(prediction: Prediction, min_score: float) -> Prediction:
-    """The detections that score `min_score` or more."""
-    is_kept = prediction.scores >= np.float64(min_score)
-    return Prediction(*(field[is_kept] for field in prediction))
-
-
 def labels_named(saved: SavedModel, classes: Sequence[str] | None) -> list[int] | None:
     """The labels of the classes with these names."""
     if classes is None:
@@ -230,14 +230,14 @@ def labels_named(saved: SavedModel, classes: Sequence[str] | None) -> list[int] 
     return [label for label, name in enumerate(saved.class_names) if name in names]
 
 
-def _predictions(outcomes: Generator[Any, None, None], min_score: float | None) -> Iterator[Prediction]:
+def _predictions(outcomes: Generator[Any, None, None], min_score: float) -> Iterator[Prediction]:
     with contextlib.closing(outcomes):
         for outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome
             prediction = outcome.prediction
             del outcome  # its image, before the next is read
-            yield prediction if min_score is None else at_least(prediction, min_score)
+            yield at_least(prediction, min_score)
 
 
 def _expanded(path: Any) -> str:

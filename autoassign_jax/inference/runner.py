@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
+import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, UInt8
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from autoassign_jax.config.decode import DecodeConfig
 from autoassign_jax.data.prefetch import prefetched
@@ -23,11 +25,14 @@ from autoassign_jax.errors import InputError
 from autoassign_jax.guard.options import Options
 from autoassign_jax.guard.wrapper import guard
 from autoassign_jax.inference.ahead import one_ahead
-from autoassign_jax.inference.scale import tile_short_side, warn_if_shrunk
+from autoassign_jax.inference.crowds import candidates_needed, decode_crowd, is_full
+from autoassign_jax.inference.scale import finer_views, tile_short_side
+from autoassign_jax.inference.selection import selected
 from autoassign_jax.inference.tiles import merge_tiles, tile_windows
+from autoassign_jax.inference.zoom import Windows, zoom_in
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.decode import decode
-from autoassign_jax.models.saved import SavedModel
+from autoassign_jax.models.saved import DEFAULT_MIN_SCORE, SavedModel
 from autoassign_jax.ops.threads import one_at_a_time
 from autoassign_jax.structures import Detections, HeadOutputs, Prediction
 
@@ -39,8 +44,6 @@ BATCHES_PER_WINDOW = 4
 _AXIS = "batch"
 
 Pixels = UInt8[np.ndarray, "_ _ 3"]
-_State = tuple[nnx.State, Bool[Array, " classes"] | None]
-"""The weights, and which classes are looked for."""
 
 
 class Found(NamedTuple):
@@ -48,6 +51,22 @@ class Found(NamedTuple):
 
     image: Pixels
     prediction: Prediction
+    tile: int | None = None
+    """The side of the tiles in which it was searched, if any."""
+
+
+class _State(NamedTuple):
+    weights: nnx.State
+    wanted: Bool[Array, " classes"] | None
+    """Which classes are looked for."""
+    least: Float[Array, ""]
+    """No detection with this score or more is cut off."""
+
+
+class _Decoded(NamedTuple):
+    detections: Detections
+    candidates_needed: Int[Array, " batch"]
+    outputs: HeadOutputs
 
 
 class _Loaded(NamedTuple):
@@ -69,20 +88,30 @@ class Runner:
         *,
         batch_size: int | None = None,
         labels: Sequence[int] | None = None,
+        min_score: float = 0.0,
+        is_capped: bool = False,
     ) -> None:
-        """With `labels`, only those classes are looked for."""
+        """With `labels`, only those classes are looked for.
+
+        It leaves out no detection for its score. The cap of `saved.decode` gives way to all that reach
+        `min_score`, the model's threshold or the default one, unless it `is_capped` as in COCO's benchmark.
+        """
         mesh = Mesh(np.array(devices), (_AXIS,))
         graph, state = nnx.split(saved.model)
         self._batch_size = batch_size or len(devices) * images_per_device()
         self._saved, self._resize, self._decode = saved, saved.resize, saved.decode
-        config = dataclasses.replace(saved.decode, tile=None)  # so that it causes no compilation of its own
+        self._config = config = dataclasses.replace(saved.decode, tile=None)  # which needs no compilation
+        thresholds = [score for score in (min_score, saved.min_score, DEFAULT_MIN_SCORE) if score > 0]
+        self._least = math.inf if is_capped else min(thresholds)
+        self._labels = labels
         wanted = None if labels is None else np.isin(np.arange(len(saved.class_names)), labels)
         self._rows = NamedSharding(mesh, PartitionSpec(_AXIS))
-        self._state = _replicated(state, mesh), _replicated(wanted, mesh)
+        self._state = _State(*(_replicated(x, mesh) for x in (state, wanted, np.float32(self._least))))
 
-        def predict(state: _State, images: Any, sizes: Array) -> Detections:
+        def predict(state: _State, images: Any, sizes: Array) -> _Decoded:
             # The mesh is the one the images are on, so the guard can move the call by moving them.
-            return jax.device_get(_detect(state, images, sizes, graph, config, images.sharding.mesh))
+            *small, outputs = _detect(state, images, sizes, graph, config, images.sharding.mesh)
+            return _Decoded(*jax.device_get(small), outputs)  # type: ignore[call-arg]
 
         # Chunks cannot enter `shard_map`, and bfloat16 would leave the large activations as they are.
         remedies = Options(
@@ -112,26 +141,48 @@ class Runner:
             loaded = prefetched(self._load, readers, workers=workers)
         with contextlib.closing(loaded):
             while window := list(itertools.islice(loaded, window_size)):
-                yield from map(self._with_tiles, self._run_window(window))
+                yield from map(self._with_tiles, self._run_window(window, self._state))
                 del window  # before the next images are read
 
     def _with_tiles(self, whole: Found | InputError | OSError) -> Found | InputError | OSError:
         if isinstance(whole, Exception):
             return whole
+        return self._in_given_tiles(whole) if self._decode.tile else self._in_needed_tiles(whole)
+
+    def _in_given_tiles(self, whole: Found) -> Found:
         height, width, _ = whole.image.shape
-        warn_if_shrunk(self._saved, height, width)
         windows = tile_windows(height, width, self._decode.tile, tile_short_side(self._saved))
-        if not len(windows):
-            return whole
-        tiles: list[Prediction] = []
-        for start in range(0, len(windows), self._batch_size):
-            crops = (
-                whole.image[y1:y2, x1:x2] for x1, y1, x2, y2 in windows[start : start + self._batch_size]
+        prediction = self._limited(whole.prediction)
+        if len(windows):
+            tiles = list(map(self._limited, self._in_windows(whole.image, self._state, windows)))
+            prediction = merge_tiles(prediction, tiles, windows, class_agnostic=self._decode.class_agnostic)
+        return Found(whole.image, prediction, self._decode.tile)
+
+    def _in_needed_tiles(self, whole: Found) -> Found:
+        image, prediction, _ = whole
+        height, width, _ = image.shape
+        if not finer_views(self._saved, height, width):
+            return Found(image, self._limited(prediction))
+        # With all classes, so that a filter does not change whether the image is tiled.
+        detect = functools.partial(self._in_windows, image, self._state._replace(wanted=None))
+        of_all = prediction if self._labels is None else detect(np.array([[0, 0, width, height]]))[0]
+        tiled, tile = zoom_in(self._saved, image, of_all, detect)
+        if tile:
+            prediction = (
+                tiled if self._labels is None else selected(tiled, np.isin(tiled.labels, self._labels))
             )
+        return Found(image, self._limited(prediction), tile)
+
+    def _limited(self, prediction: Prediction) -> Prediction:
+        return selected(prediction, slice(self._saved.limit))
+
+    def _in_windows(self, image: Pixels, state: _State, windows: Windows) -> list[Prediction]:
+        predictions: list[Prediction] = []
+        for start in range(0, len(windows), self._batch_size):
+            crops = (image[y1:y2, x1:x2] for x1, y1, x2, y2 in windows[start : start + self._batch_size])
             batch = [_Loaded(crop, resize_image(crop, self._resize)) for crop in crops]
-            tiles += [found.prediction for found in self._run_window(batch)]
-        merged = merge_tiles(whole.prediction, tiles, windows, class_agnostic=self._decode.class_agnostic)
-        return Found(whole.image, merged)
+            predictions += [found.prediction for found in self._run_window(batch, state)]
+        return predictions
 
     def _load(self, read: Callable[[], Pixels]) -> _Loaded | InputError | OSError:
         try:
@@ -140,7 +191,7 @@ class Runner:
             return error
         return _Loaded(image, resize_image(image, self._resize))
 
-    def _run_window(self, window: list[Any]) -> list[Any]:
+    def _run_window(self, window: list[Any], state: _State) -> list[Any]:
         places_by_shape = collections.defaultdict(list)
         for place, item in enumerate(window):
             if isinstance(item, _Loaded):
@@ -150,15 +201,25 @@ class Runner:
             for start in range(0, len(places), self._batch_size):
                 batch = places[start : start + self._batch_size]
                 for place, found in zip(
-                    batch, self._run_batch([window[i] for i in batch], shape), strict=True
+                    batch, self._run_batch([window[i] for i in batch], shape, state), strict=True
                 ):
                     results[place] = found
         return results
 
-    def _run_batch(self, items: Sequence[_Loaded], shape: Shape) -> Iterator[Found]:
-        inputs = pad_batch([item.resized for item in items], shape, self._batch_size)
-        detections = self._predict(self._state, *jax.device_put(inputs, self._rows))
-        for item, boxes, scores, labels, valid in zip(items, *map(np.asarray, detections), strict=False):
+    def _run_batch(self, items: Sequence[_Loaded], shape: Shape, state: _State) -> Iterator[Found]:
+        devices = self._rows.mesh.size
+        rows = devices if len(items) <= devices else self._batch_size  # one photo is not padded to eight
+        images, sizes = pad_batch([item.resized for item in items], shape, rows)
+        detections, needed, outputs = self._predict(state, *jax.device_put((images, sizes), self._rows))
+        detections, needed = jax.device_get((detections, needed))
+        is_crowded = is_full(detections, self._least) | (needed > self._config.candidates_per_level)
+        for row, item in enumerate(items):
+            boxes, scores, labels, valid = (field[row] for field in detections)
+            if is_crowded[row]:
+                own = jax.tree.map(operator.itemgetter(row), jax.device_get(outputs))
+                boxes, scores, labels, valid = decode_crowd(
+                    own, sizes[row], self._config, candidates=needed[row], least=self._least
+                )
             seen, original = (np.array(x.shape[1::-1] * 2, np.float64) for x in (item.resized, item.image))
             boxes = (boxes[valid] / seen * original).astype(np.float32)
             yield Found(item.image, Prediction(boxes, scores[valid], labels[valid]))
@@ -191,14 +252,16 @@ def _forward(graph: nnx.GraphDef, state: nnx.State, images: Array, sizes: Array)
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _detect(
     state: _State, images: Array, sizes: Array, graph: nnx.GraphDef, config: DecodeConfig, mesh: Mesh
-) -> Detections:
-    def on_device(state: _State, images: Array, sizes: Array) -> Detections:
-        weights, wanted = state
-        outputs = _forward(graph, weights, images, sizes)
+) -> _Decoded:
+    def on_device(state: _State, images: Array, sizes: Array) -> _Decoded:
+        outputs = _forward(graph, state.weights, images, sizes)
+        wanted = state.wanted
         if wanted is not None:  # before NMS, so that other classes use up none of `max_detections`
-            logits = tuple(jnp.where(wanted, level, -jnp.inf) for level in outputs.cls_logits)
+            logits = jax.tree.map(lambda level: jnp.where(wanted, level, -jnp.inf), outputs.cls_logits)
             outputs = outputs._replace(cls_logits=logits)
-        return decode(outputs, sizes, config)
+        return _Decoded(
+            decode(outputs, sizes, config), candidates_needed(outputs, state.least, config), outputs
+        )
 
     # Left to partition the work itself, the compiler would move rows between devices.
     rows = PartitionSpec(_AXIS)

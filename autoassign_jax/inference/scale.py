@@ -1,24 +1,34 @@
 """How far images are shrunk for the network. Objects far smaller than those in training are not found."""
 
-import logging
+import math
+from typing import NamedTuple
 
 import numpy as np
 
 from autoassign_jax.config.data import ResizeConfig
 from autoassign_jax.config.decode import MIN_TILE
 from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.data.resize import scale_in_prediction
+from autoassign_jax.data.resize import resized_size, scale_in_prediction
 from autoassign_jax.models.saved import SavedModel
 
-logger = logging.getLogger(__name__)
-
-SHRUNK = "shrunk"
-"""The warning's key in a model's `warned`."""
-_FAR_MORE = 2.0
-_FAR_IF_UNKNOWN = 3.0
-"""For a model that has no record of its training."""
+_FAR = 1.5
+"""An image that is shrunk so many times more than those in training may have lost objects."""
+_MOST_ZOOM = 3.2
+"""A network knows its objects over about this range of sizes, so no two views lie further apart."""
+_NARROWEST = 0.74
+"""In a tile that is narrower than 4:3, too many objects lie on a seam."""
 _ODD_SHARE = 0.1
 """So many of the largest images of a data set are taken for exceptions."""
+
+
+class View(NamedTuple):
+    """Tiles with these sides, which are resized by `scale`."""
+
+    long_side: int
+    short_side: int
+    scale: float
+    coarse_pixel: float
+    """How many of the image's pixels make one of the network's in the view before this."""
 
 
 def tile_short_side(saved: SavedModel) -> int | None:
@@ -39,20 +49,19 @@ def usual_scale(dataset: Dataset, resize: ResizeConfig, tile: int | None) -> flo
     return float(np.quantile(scales, _ODD_SHARE, method="higher"))
 
 
-def warn_if_shrunk(saved: SavedModel, height: int, width: int) -> None:
-    """Name the remedy, once, if such an image is shrunk far more than the model is used to."""
-    seen = height, width
-    if saved.decode.tile:
-        seen = min(max(seen), saved.decode.tile), min(*seen, tile_short_side(saved) or saved.decode.tile)
-    scale = scale_in_prediction(seen, saved.resize, None)
-    usual = saved.training.scale if saved.training else 1.0
-    is_far = usual >= scale * (_FAR_MORE if saved.training else _FAR_IF_UNKNOWN)
-    if not is_far or scale >= 1 or SHRUNK in saved.warned:
-        return
-    saved.warned.add(SHRUNK)
-    tile = max(MIN_TILE, round(saved.resize.short_side / usual))
-    logger.warning(
-        "An image of %d x %d pixels is shrunk %.1f times%s, so small objects may be missed. To search it in "
-        "tiles, pass --tile %d (in Python, tile=%d).",
-        *(width, height, usual / scale, " more than those in training" if saved.training else "", tile, tile),
-    )
+def finer_views(saved: SavedModel, height: int, width: int) -> list[View]:
+    """The steps from the whole image to the scale of training. There are none if `decode.tile` is set.
+
+    A model without a record of its training is taken to know its objects in their own pixels.
+    """
+    resize, whole = saved.resize, scale_in_prediction((height, width), saved.resize, None)
+    finest = min(saved.training.scale if saved.training else 1.0, resize.long_side / MIN_TILE)
+    if saved.decode.tile is not None or finest < _FAR * whole:
+        return []
+    steps = math.ceil(math.log(finest / whole, _MOST_ZOOM))
+    zoom = (finest / whole) ** (1 / steps)
+    # Tiles of the image's own proportions need no compilation of their own.
+    short, long = sorted(resized_size(height, width, resize))
+    short = short if short >= _NARROWEST * long else min(resize.short_side, long)
+    scales = [whole * zoom**step for step in range(1, steps + 1)]
+    return [View(round(long / x), max(1, round(short / x)), x, zoom / x) for x in scales]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from autoassign_jax.inference.selection import longer_than
 from autoassign_jax.structures import Prediction
 
 OVERLAP = 0.25
@@ -52,6 +53,16 @@ def _spans(length: int, side: int) -> list[tuple[int, int]]:
     return [(start, start + side) for start in np.linspace(0, length - side, count).round().astype(int)]
 
 
+def cut_edges(
+    boxes: Float[np.ndarray, "boxes 4"], window: Int[np.ndarray, "4"], size: Int[np.ndarray, "2"]
+) -> Bool[np.ndarray, "boxes 4"]:
+    """Which edges of each box lie on a seam of its tile. `size` is the image's width and height."""
+    margin = MARGIN * (window[2:] - window[:2]).max()
+    cut_low = (window[:2] > 0) & (boxes[:, :2] < window[:2] + margin)
+    cut_high = (window[2:] < size) & (boxes[:, 2:] > window[2:] - margin)
+    return np.hstack([cut_low, cut_high])
+
+
 def merge_tiles(
     whole: Prediction,
     tiles: Sequence[Prediction],
@@ -60,7 +71,7 @@ def merge_tiles(
     class_agnostic: bool = False,
 ) -> Prediction:
     """One detection for each object, from those of the whole image and of each tile in its own pixels."""
-    views = _gather(whole, tiles, windows)
+    views = _gather(longer_than(whole, windows[0, 2:].max()), tiles, windows)
     windows = np.vstack([windows, [0, 0, *windows[-1, 2:]]])
     kinds = np.zeros_like(views.labels) if class_agnostic else views.labels
     members = np.split(np.arange(len(kinds)), np.searchsorted(views.window, np.arange(1, len(windows))))
@@ -94,7 +105,7 @@ def merge_tiles(
 
 
 def _gather(whole: Prediction, tiles: Sequence[Prediction], windows: Int[np.ndarray, "tiles 4"]) -> _Views:
-    """Leave out the pieces of which a neighbour sees more, and of the whole image, what fits in a tile."""
+    """Leave out the pieces of which a neighbour sees more."""
     side = (windows[0, 2:] - windows[0, :2]).max()
     margin, size = MARGIN * side, windows[-1, 2:]
     starts, ends = ([np.unique(windows[:, first + axis]) for axis in (0, 1)] for first in (0, 2))
@@ -102,8 +113,7 @@ def _gather(whole: Prediction, tiles: Sequence[Prediction], windows: Int[np.ndar
     for place, (window, (boxes, scores, labels)) in enumerate(zip(windows, tiles, strict=True)):
         boxes = boxes + np.tile(window[:2], 2)
         low, high = boxes[:, :2], boxes[:, 2:]
-        cut_low = (window[:2] > 0) & (low < window[:2] + margin)
-        cut_high = (window[2:] < size) & (high > window[2:] - margin)
+        cut_low, cut_high = np.hsplit(cut_edges(boxes, window, size), 2)
         next_start = [x[x > window[axis]].min(initial=size[axis]) for axis, x in enumerate(starts)]
         last_end = [x[x < window[2 + axis]].max(initial=0) for axis, x in enumerate(ends)]
         # Twice the margin, so that two tiles never each leave an object to the other.
@@ -111,9 +121,7 @@ def _gather(whole: Prediction, tiles: Sequence[Prediction], windows: Int[np.ndar
         is_kept = ~((cut_high & in_next) | (cut_low & in_last)).any(axis=1)
         fields = boxes, scores, labels, (cut_low | cut_high).any(axis=1), np.full(len(scores), place)
         parts.append([field[is_kept] for field in fields])
-    is_large = (whole.boxes[:, 2:] - whole.boxes[:, :2]).max(axis=1) > side
-    fields = *whole, np.zeros(len(is_large), bool), np.full(len(is_large), len(windows))
-    parts.append([field[is_large] for field in fields])
+    parts.append([*whole, np.zeros(len(whole.scores), bool), np.full(len(whole.scores), len(windows))])
     return _Views(*map(np.concatenate, zip(*parts, strict=True)))
 
 

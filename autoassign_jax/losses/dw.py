@@ -29,7 +29,6 @@ from autoassign_jax.ops.box_loops import paint_boxes, real_boxes, sum_over_boxes
 from autoassign_jax.points import Grid, Points, grid_of, level_shapes
 from autoassign_jax.structures import HeadOutputs, Normalizers, Targets
 
-GRID = Grid(offset=0.5)
 EPSILON = 1e-12
 LOG_FLOOR = -100.0
 BOXES_PER_CHUNK = 4
@@ -122,8 +121,8 @@ def dw_loss(
 ) -> DWLosses:
     """The loss of DW, a second method for the same head. It is pure, jitted and differentiable.
 
-    DW's points lie in the middle of their cells. Build the model with `ModelConfig(point_offset=0.5)`, so
-    that decoding puts them there too.
+    The points lie where `decode` puts them. In the paper that is the middle of their cells, as in a model
+    with `ModelConfig(point_offset=0.5)`.
 
     The negative term's divisor depends on the predictions. With gradient accumulation, `pos` and `loc`
     therefore add up exactly, while `neg` becomes the mean of the micro-batches' own ratios.
@@ -134,7 +133,7 @@ def dw_loss(
         normalizers: For gradient accumulation, the `loss_normalizers` of the whole batch.
         axis_name: With `normalizers`, the mapped axis of the devices that share the negative divisor.
         strides: The stride of each level. The outputs of `Head` know theirs; for others it is 8 to 128.
-        point_offset: Where a point lies in its cell, in strides. It defaults likewise, and else to 0.5.
+        point_offset: Where a point lies in its cell, in strides. It defaults likewise, and else to 0.
         pos_weight: The weight of the class and location terms.
         neg_weight: The weight of the negative term.
         box_weight: The factor of 1 - GIoU, in the location term and in the consistency.
@@ -151,12 +150,12 @@ def dw_loss(
         >>> zero = jnp.zeros((1, 1, 1, 1))  # a single point, at (4, 4), whose box is exactly right
         >>> outputs = HeadOutputs((zero,), (jnp.full((1, 1, 1, 4), 4.0),), (zero,))
         >>> targets = Targets(jnp.array([[[0.0, 0, 8, 8]]]), jnp.array([[0]]), jnp.array([[True]]))
-        >>> print(dw_loss(outputs, targets, strides=(8,)).loc)
+        >>> print(dw_loss(outputs, targets, strides=(8,), point_offset=0.5).loc)
         0.0
     """
     check_targets(outputs, targets)
     constants = Constants(pos_weight, neg_weight, box_weight, gain, total_gain, sigma, min_iou, focal_gamma)
-    grid = grid_of(outputs, strides, point_offset, GRID)
+    grid = grid_of(outputs, strides, point_offset)
     return _loss(outputs, targets, normalizers, constants, grid, axis_name)
 
 

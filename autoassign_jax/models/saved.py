@@ -41,6 +41,8 @@ class SavedModel:
     decode: DecodeConfig
     min_score: float
     training: Training | None = dataclasses.field(default=None, init=False)
+    limit: int | None = dataclasses.field(default=None, init=False)
+    """A cap that one call or command asks for. Unlike `decode.max_detections`, it holds at any score."""
 
     def __init__(
         self,
@@ -55,8 +57,6 @@ class SavedModel:
         classes = model.config.num_classes
         self.model, self.resize, self.decode = model, resize, decode
         self.min_score = checked_min_score(min_score)
-        self.warned: set[str] = set()
-        """What its user has been told, and need not be told again for each image."""
         self.class_names = tuple(class_names)
         self.category_ids = tuple(range(classes) if category_ids is None else category_ids)
         for field, values in (("class_names", self.class_names), ("category_ids", self.category_ids)):
@@ -69,13 +69,24 @@ def checked_min_score(value: Any) -> float:
     return float(value)
 
 
+_CANDIDATES_EACH = 10
+"""Several points find each object, so a higher cap is of no use unless NMS gets more candidates too."""
+
 Saved = TypeVar("Saved", bound=SavedModel)
 
 
-def adjusted(saved: Saved, *, size: tuple[int, int] | None = None, **decode: Any) -> Saved:
-    """`saved` with another short and long side, or other fields of `decode`. None changes nothing."""
+def adjusted(
+    saved: Saved, *, size: tuple[int, int] | None = None, limit: int | None = None, **decode: Any
+) -> Saved:
+    """`saved` with other sides, a `limit`, or other fields of `decode`. None changes nothing."""
     other = copy.copy(saved)
     given = {name: value for name, value in decode.items() if value is not None}
+    if limit is not None:
+        is_count = isinstance(limit, numbers.Integral) and not isinstance(limit, bool)
+        require(is_count and limit > 0, f"max_detections must be a whole number above 0, not {limit!r}.")
+        other.limit = int(limit)
+        given["max_detections"] = max(saved.decode.max_detections, other.limit)
+        given["candidates_per_level"] = max(saved.decode.candidates_per_level, _CANDIDATES_EACH * other.limit)
     other.decode = dataclasses.replace(saved.decode, **given)
     if size is not None:
         other.resize = dataclasses.replace(saved.resize, short_side=min(size), long_side=max(size))

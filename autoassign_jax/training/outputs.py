@@ -4,10 +4,10 @@ import dataclasses
 import json
 from pathlib import Path
 
-from autoassign_jax.data.dataset import Dataset
+from autoassign_jax.data.dataset import Dataset, shown_name
 from autoassign_jax.errors import InputError, TrainingError
 from autoassign_jax.files import write_text
-from autoassign_jax.inference.detector import at_least
+from autoassign_jax.inference.selection import at_least
 from autoassign_jax.remote import Place
 from autoassign_jax.training.history import read_history
 from autoassign_jax.training.validation import Evaluated
@@ -61,7 +61,7 @@ def write_pictures(folder: Place, result: Evaluated, val: Dataset, *, report: bo
             pictures.append(draw_tile(sample.image, boxes, labels, val.class_names, scores))
         except (InputError, OSError):  # the evaluation has named it
             continue
-        captions.append(sample.name)
+        captions.append(shown_name(sample))
     save_picture(folder / PICTURE, contact_sheet(pictures, captions))
     if report:
         scored = Scored(

@@ -32,7 +32,7 @@ from autoassign_jax.training.schedule import Schedule
 from autoassign_jax.training.signals import StopRequest
 from autoassign_jax.training.state import TrainState, to_stored
 from autoassign_jax.training.step import MemoryPlan
-from autoassign_jax.training.validation import Evaluated, validate
+from autoassign_jax.training.validation import Evaluated, LostImagesError, validate
 from autoassign_jax.weights.folder import stored_architecture
 
 logger = logging.getLogger(__name__)
@@ -117,7 +117,11 @@ class Run:
 
     def evaluate(self, state: TrainState, step: int) -> dict[str, float]:
         """COCO's figures on the validation set. The model is saved too, if the run keeps this one."""
-        result = self._evaluated = validate(state, step, self._architecture, self._val, self.config)
+        try:
+            result = self._evaluated = validate(state, step, self._architecture, self._val, self.config)
+        except LostImagesError:
+            self.save(state, step, wait=True)
+            raise
         ap = result.evaluation.metrics["AP"]
         if self.progress.best_ap is None or ap >= self.progress.best_ap:
             self.progress = dataclasses.replace(self.progress, best_step=step, best_ap=ap)

@@ -1,6 +1,7 @@
 """Evaluating the weights of a run on its validation set, on all hosts."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,17 +11,22 @@ from autoassign_jax.config.records import to_record
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.workers import worker_count
-from autoassign_jax.evaluation.detector import predict_dataset, score_detections, warn_if_capped
+from autoassign_jax.errors import TrainingError
+from autoassign_jax.evaluation.detector import predict_dataset, score_detections, unreadable_note
 from autoassign_jax.evaluation.metrics import COCO_CAP, Evaluation
 from autoassign_jax.inference.detector import Detector
-from autoassign_jax.inference.scale import SHRUNK, usual_scale
-from autoassign_jax.models.saved import Training
+from autoassign_jax.inference.scale import finer_views, usual_scale
+from autoassign_jax.models.saved import Training, adjusted
 from autoassign_jax.models.tensors import blank_model, with_weights
 from autoassign_jax.structures import Prediction
 from autoassign_jax.training.collectives import from_leader, gather
 from autoassign_jax.training.state import TrainState
 
 logger = logging.getLogger(__name__)
+
+
+class LostImagesError(TrainingError):
+    """Validation images have become unreadable, so an AP and a threshold would be wrong."""
 
 
 class Evaluated(NamedTuple):
@@ -44,29 +50,54 @@ def validate(
         resize=config.data.resize,
         decode=config.decode,
     )
-    detector.warned.add(SHRUNK)  # however large these images are, it is trained on their like
-    hosts = jax.process_count()
-    own = val[jax.process_index() :: hosts]
-    shares = gather(
-        predict_dataset(detector, own, workers=worker_count(config.data), shows_progress=False).predictions
-    )
-    predictions = [shares[index % hosts][index // hosts] for index in range(len(val))]
-    evaluation = from_leader(lambda: score_detections(val, predictions, config.decode))
-    cap = evaluation.max_detections
+    # Whether an image is tiled unasked depends on the threshold, so that is found first.
+    found = _predicted(adjusted(detector, tile=config.decode.tile or 0), val, range(len(val)), config)
+    evaluation = from_leader(lambda: score_detections(val, list(found.values()), detector))
     detector.min_score = evaluation.analysis.best_min_score
-    detector.training = Training(
+    detector.training = _record(evaluation, step, architecture, val, config)
+    if large := [i for i, sample in enumerate(val) if finer_views(detector, sample.height, sample.width)]:
+        found |= _predicted(detector, val, large, config)
+        evaluation = from_leader(
+            lambda: score_detections(val, list(found.values()), detector, min_score=detector.min_score)
+        )
+        detector.training = _record(evaluation, step, architecture, val, config)
+    cap = evaluation.max_detections
+    note = "" if cap == COCO_CAP else f", counting up to {cap:,} detections in an image"
+    logger.info("Step %d: AP %.3f, AP50 %.3f%s.", step, *map(evaluation.metrics.get, ("AP", "AP50")), note)
+    return Evaluated(step, detector, list(found.values()), evaluation)
+
+
+def _predicted(
+    detector: Detector, val: Dataset, places: Sequence[int], config: Config
+) -> dict[int, Prediction]:
+    own = places[jax.process_index() :: jax.process_count()]
+    predictions, unreadable = predict_dataset(
+        detector, val, own, workers=worker_count(config.data), shows_progress=False
+    )
+    found: dict[int, Prediction] = {}
+    for share, lost in gather(({place: predictions[place] for place in own}, unreadable)):
+        found |= share
+        unreadable |= lost
+    if unreadable:
+        raise LostImagesError(
+            f"The validation cannot be done: {unreadable_note(val, unreadable)} The run's checkpoint is "
+            "intact. Once the images are back, the same command resumes."
+        )
+    return {place: found[place] for place in places}
+
+
+def _record(
+    evaluation: Evaluation, step: int, architecture: ModelConfig, val: Dataset, config: Config
+) -> Training:
+    return Training(
         scale=usual_scale(val, config.data.resize, config.decode.tile),
         step=step,
         images=len(val),
-        max_detections=cap,
+        max_detections=evaluation.max_detections,
         metrics=evaluation.metrics,
         ap_per_class=list(evaluation.ap_per_class.values()),
         config=_public_record(config, architecture),
     )
-    note = "" if cap == COCO_CAP else f", counting up to {cap:,} detections in an image"
-    logger.info("Step %d: AP %.3f, AP50 %.3f%s.", step, *map(evaluation.metrics.get, ("AP", "AP50")), note)
-    warn_if_capped(val, config.decode, flag="--decode.max-detections")
-    return Evaluated(step, detector, predictions, evaluation)
 
 
 def _public_record(config: Config, architecture: ModelConfig) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from autoassign_jax.data.dataset import Dataset, shown_name
 from autoassign_jax.errors import InputError
+from autoassign_jax.evaluation.ignored import without_ignored_labels
 from autoassign_jax.evaluation.metrics import Evaluation, counted, is_federated
 from autoassign_jax.files import write_text
 from autoassign_jax.remote import Place
@@ -35,6 +36,7 @@ class Scored(NamedTuple):
 
 def write_report(path: Place, dataset: Dataset, models: Sequence[Scored], *, history: History = ()) -> None:
     """Write the page. `history` is the lines of a run's metrics.jsonl."""
+    dataset = without_ignored_labels(dataset)
     parts = [_side_by_side(models)] if len(models) > 1 else []
     parts += [_section(dataset, model, history) for model in models]
     write_text(path, page(", ".join(model.name for model in models), "\n".join(parts)))

@@ -47,7 +47,7 @@ To use it, give `Detector.load` this folder, or the model's name on the Hugging 
 from autoassign_jax import Detector
 
 detector = Detector.load("path/to/this/folder")
-boxes, scores, labels = detector.predict("photo.jpg", min_score=detector.min_score)
+boxes, scores, labels = detector.predict("photo.jpg")
 ```
 
 Its score threshold, `min_score`, is {index["min_score"]:g}.

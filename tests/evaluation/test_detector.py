@@ -32,7 +32,7 @@ def test_evaluation_sees_what_predict_gives_on_any_number_of_devices(monkeypatch
     detector = Detector(
         network, COLOURS, resize=RESIZE, decode=DecodeConfig(score_threshold=0, max_detections=3)
     )
-    wanted = detector.predict([sample.image for sample in dataset[2:]])
+    wanted = detector.predict([sample.image for sample in dataset[2:]], min_score=0)
     assert all(len(found.scores) for found in wanted)
     assert_same(predict(dataset[2:], detector), wanted)
     on_two = predict(dataset)
@@ -48,16 +48,14 @@ def test_evaluate_matches_classes_by_name():
         evaluate(make_detector().model, DATASET)
 
 
-def test_an_unreadable_image_is_reported_and_has_no_detections(caplog):
+def test_an_unreadable_image_is_an_error_and_no_lower_ap():
     def broken():
         raise InputError("it is damaged")
 
     samples = list(DATASET)
     samples[3] = dataclasses.replace(samples[3], read_image=broken)
-    predictions, unreadable = predict_dataset(make_detector(), dataclasses.replace(DATASET, samples=samples))
-    assert [len(found.scores) for found in predictions] == [1, 1, 1, 0, 1]
-    assert unreadable == [samples[3]]
-    assert "'3.png'" in caplog.text and "1 of 5 images could not be read" in caplog.text
+    with pytest.raises(InputError, match=r"1 of the 5 images .* '3\.png': it is damaged"):
+        evaluate(make_detector(), dataclasses.replace(DATASET, samples=samples))
 
 
 @pytest.mark.parametrize(
@@ -76,11 +74,10 @@ def test_a_shortage_of_memory_changes_no_result(monkeypatch, per_device, fits, r
     assert [remedy in str(warning.message) for warning in warnings].count(True) == 1
 
 
-def test_the_cap_follows_the_detector_and_one_that_is_too_low_is_named(caplog):
+def test_the_cap_follows_the_detector_and_the_data(caplog):
     detector = make_detector()
     assert evaluate(detector, DATASET[:1]).max_detections == 100 and not caplog.text
     dense = dataclasses.replace(DATASET, samples=[make_sample(150, 200, [(0, 0, 9, 9)] * 130)])
-    evaluate(detector, dense)
-    assert "at most 100 detections" in caplog.text and "--max-detections 300" in caplog.text
+    assert evaluate(detector, dense).max_detections == 130 and not caplog.text
     detector.decode = DecodeConfig(max_detections=300)
     assert evaluate(detector, DATASET[:1]).max_detections == 300

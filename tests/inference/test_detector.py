@@ -134,7 +134,7 @@ def test_a_checkpoint_predicts_as_mmdetection_also_after_saving(shared, tmp_path
     detector.save(tmp_path / "model")
     loaded = Detector.load(tmp_path / "model")
     assert (loaded.class_names, loaded.category_ids) == (detector.class_names, detector.category_ids)
-    boxes, scores, labels = loaded.predict(case["image"])
+    boxes, scores, labels = loaded.predict(case["image"], min_score=0)
     valid = case["det_valid"]
     np.testing.assert_array_equal(labels, case["det_labels"][valid])
     np.testing.assert_allclose(scores, case["det_scores"][valid], atol=1e-5, rtol=0)

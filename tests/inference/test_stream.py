@@ -5,18 +5,28 @@ import weakref
 
 import numpy as np
 import pytest
+from flax import nnx
 from PIL import Image
 
-from autoassign_jax import DecodeConfig, InputError
+from autoassign_jax import (
+    AutoAssign,
+    BackboneConfig,
+    DecodeConfig,
+    Detector,
+    InputError,
+    ModelConfig,
+    ResizeConfig,
+)
 from autoassign_jax.inference.video import Video
 from tests.inference.finder import (
+    COLOURS,
     assert_same,
     make_detector,
     moving_rectangle,
     paint,
-    trained_at,
     write_video,
 )
+from tests.training.tiny import Patches
 
 BOX = (30, 12, 100, 81)
 IMAGE = paint(96, 128, BOX, label=2)
@@ -94,8 +104,10 @@ def purple():
 def test_a_threshold_a_class_filter_and_class_agnostic_nms_each_leave_one_detection(purple):
     detector = make_detector()
     detector.min_score = 0.9
-    assert detector.predict(purple).labels.tolist() == [0, 2]
-    assert detector.predict(purple, min_score=detector.min_score).labels.tolist() == [0]
+    assert detector.predict(purple).labels.tolist() == next(detector.stream([purple])).labels.tolist() == [0]
+    assert detector.predict(purple, min_score=0).labels.tolist() == [0, 2]
+    assert next(detector.stream([purple], min_score=0)).labels.tolist() == [0, 2]
+    detector.min_score = 0.3
     detector.decode = DecodeConfig(class_agnostic=True)
     assert detector.predict(purple).labels.tolist() == [0]
     assert detector.predict(purple, classes=["blue"]).labels.tolist() == [2]
@@ -115,13 +127,22 @@ def test_a_prediction_converts_for_supervision(purple):
     assert len(detector.predict(0 * purple).to_supervision(detector.class_names)) == 0
 
 
-def test_an_image_that_is_shrunk_far_more_than_in_training_is_named_once(caplog):
-    detector, mosaic = trained_at(0.5), np.zeros((576, 768, 3), np.uint8)
-    (
-        detector.predict(mosaic[:288, :384]),
-        detector.predict(mosaic, tile=256),
-        trained_at(1 / 6).predict(mosaic),
+def test_a_class_filter_keeps_the_points_of_a_model_with_other_strides():
+    config = ModelConfig(
+        num_classes=3,
+        backbone=BackboneConfig(weights=None, build=Patches),
+        strides=(8, 16, 32),
+        point_offset=0.5,
+        channels=8,
+        norm_groups=1,
+        tower_depth=1,
+        initial_distance=1.0,
     )
-    assert not caplog.text
-    detector.predict(mosaic), detector.predict(mosaic)
-    assert caplog.text.count("3.0 times more") == caplog.text.count("--tile 192") == 1
+    resize, decode = ResizeConfig(short_side=32, long_side=32), DecodeConfig(score_threshold=0)
+    detector = Detector(
+        AutoAssign(config, rngs=nnx.Rngs(0)), COLOURS, resize=resize, decode=decode, min_score=0
+    )
+    found = detector.predict(IMAGE)
+    assert set(found.labels) == {0, 1, 2}
+    for got, wanted in zip(detector.predict(IMAGE, classes=["green"]), found, strict=True):
+        np.testing.assert_allclose(got, wanted[found.labels == 1], rtol=1e-5)

@@ -70,7 +70,7 @@ def test_the_whole_image_gives_the_large_objects_and_not_the_small():
 def test_a_speck_is_found_only_with_tiles_which_the_model_may_store():
     box = (501, 333, 507, 339)
     image, detector = paint(768, 768, box), make_detector()
-    assert len(detector.predict(image).boxes) == 0
+    assert len(detector.predict(image, tile=0).boxes) == 0
     np.testing.assert_allclose(detector.predict(image, tile=192).boxes, [box], atol=1)
 
     detector.decode = DecodeConfig(tile=192)

@@ -69,7 +69,7 @@ def test_an_image_beyond_the_batch_is_refused(image):
 def test_dws_positive_term_can_be_rebuilt_from_its_maps():
     method, pos = functools.partial(dw_loss, sigma=2.0), 0
     for image in range(2):
-        assignment = assign(OUTPUTS, PRIOR, TARGETS, LossConfig(method=method), image=image, point_offset=0.5)
+        assignment = assign(OUTPUTS, PRIOR, TARGETS, LossConfig(method=method), image=image)
         scores = at_points(OUTPUTS, image)[2][:, np.asarray(assignment.labels)].T
         pos += -(joined(assignment.positive_weights) * np.log(scores)).sum()
     assert 0.25 * pos / 10 == pytest.approx(float(method(OUTPUTS, TARGETS).pos), rel=1e-5)

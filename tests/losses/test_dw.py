@@ -11,12 +11,13 @@ from autoassign_jax import HeadOutputs, dw_loss, loss_normalizers
 from tests.losses.cases import recorded, recorded_targets
 
 GOLDEN = Path(__file__).parents[1] / "golden"
+paper_loss = functools.partial(dw_loss, point_offset=0.5)
 
 
 @jax.jit
 def gradients_and_losses(outputs, targets):
     def total(outputs):
-        losses = dw_loss(outputs, targets)
+        losses = paper_loss(outputs, targets)
         return losses.total, losses
 
     return jax.grad(total, has_aux=True)(outputs)
@@ -58,11 +59,13 @@ def test_devices_give_the_whole_loss_and_micro_batches_the_mean_of_their_negativ
     (outputs, prior), targets = recorded(case), recorded_targets(case)
     whole = gradients_and_losses(outputs, targets)[1]
     parts = jax.tree.map(lambda x: x[:, None], (outputs, targets))
-    part_loss = functools.partial(dw_loss, normalizers=loss_normalizers(prior, targets, (64, 64)))
+    part_loss = functools.partial(paper_loss, normalizers=loss_normalizers(prior, targets, (64, 64)))
 
     on_devices = jax.vmap(functools.partial(part_loss, axis_name="devices"), axis_name="devices")(*parts)
     np.testing.assert_allclose(np.sum(on_devices, axis=1), whole, rtol=1e-5)
 
     pos, loc, neg = np.sum(jax.vmap(part_loss)(*parts), axis=1)
-    np.testing.assert_allclose([pos, loc, neg], [*whole[:2], jax.vmap(dw_loss)(*parts).neg.mean()], rtol=1e-5)
+    np.testing.assert_allclose(
+        [pos, loc, neg], [*whole[:2], jax.vmap(paper_loss)(*parts).neg.mean()], rtol=1e-5
+    )
     assert abs(neg / whole.neg - 1) > 1e-3

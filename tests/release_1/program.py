@@ -127,8 +127,10 @@ detector = aa.Detector(
 )
 detector.decode = decoding
 detector.save(path="copy")
-boxes, scores, labels = detector.predict(images="data/images/val0.png")
-note("predict", aa.Prediction(boxes, scores, labels), detector.predict([sample.image, images[0]]))
+boxes, scores, labels = detector.predict(images="data/images/val0.png", min_score=0)  # an upgrade step
+note(
+    "predict", aa.Prediction(boxes, scores, labels), detector.predict([sample.image, images[0]], min_score=0)
+)
 picture = aa.draw_boxes(
     image=sample.image, boxes=boxes, labels=labels, class_names=detector.class_names, scores=scores
 )
@@ -143,7 +145,12 @@ config = aa.Config(
     model=dataclasses.replace(architecture, backbone=aa.BackboneConfig(weights=None, build=Strided)),
     loss=terms,
     decode=decoding,
-    data=aa.DataConfig(path="data", resize=detector.resize, augment=aa.AugmentConfig(hue=0.1)),
+    data=aa.DataConfig(
+        path="data",
+        resize=detector.resize,
+        keep_empty_images=False,
+        augment=aa.AugmentConfig(hue=0.1, flip_probability=0.5),
+    ),
     optimizer=aa.OptimizerConfig(name="sgd", learning_rate=0.01, average_decay=0.5),
     schedule=aa.ScheduleConfig(steps=3, warmup_steps=0),
     runtime=aa.RuntimeConfig(report=False),

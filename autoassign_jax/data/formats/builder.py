@@ -189,4 +189,5 @@ def _samples(
             absent_labels=None if row.absent_classes is None else labels(row.absent_classes),
             partial_labels=labels(row.partial_classes) if row.partial_classes else (),
             is_unlabelled=row.is_unlabelled,
+            ignored_regions=row.ignored_regions,
         )

@@ -55,6 +55,8 @@ class ImageRow(msgspec.Struct, kw_only=True, eq=False):
     """In a federated data set, the classes of which only some objects have a box."""
     is_unlabelled: bool = False
     """Whether nobody has labelled it, or labels of it are left out. It is then no background."""
+    ignored_regions: tuple[tuple[float, ...], ...] = ()
+    """The corners of regions in which nothing is scored. A reader may add to them after yielding the row."""
 
 
 class BoxRow(msgspec.Struct):

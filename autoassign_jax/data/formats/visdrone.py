@@ -18,8 +18,8 @@ _LINE = re.compile(
 )
 _NAMES = "pedestrian people bicycle car van truck tricycle awning-tricycle bus motor"
 _CLASSES: dict[float, str] = dict(enumerate(_NAMES.split(), 1))
-_UNSCORED = (0, 11)
-"""The classes that VisDrone calls "ignored regions" and "others"."""
+_IGNORED_REGION, _OTHERS = 0, 11
+"""VisDrone's toolkit scores nothing within the first, and reads past the second."""
 
 
 def find_files(files: Sequence[Path]) -> list[Path]:
@@ -47,9 +47,10 @@ def _read(file: Path, problems: Problems) -> Iterator[Row]:
         with problems.catching("bad annotation", file, f"line {line_number}"):
             require(len(words) == 8, "A line must be left,top,width,height,score,class,truncation,occlusion.")
             x, y, width, height, score, category = map(number, words[:6])
-            if category in _UNSCORED:
-                message = "It is left out, so a detection in it counts as false, unlike in VisDrone's scores."
-                problems.warn("region without a class", file, f"line {line_number}", message)
-                continue
-            require(category in _CLASSES, f"VisDrone has no class {category:g}. Its classes are 0 to 11.")
-            yield BoxRow(image, line_number, _CLASSES[category], (x, y, x + width, y + height), score == 0)
+            corners = x, y, x + width, y + height
+            image.is_unlabelled = True  # if no box remains, it still shows objects
+            if category == _IGNORED_REGION:
+                image.ignored_regions += (corners,)
+            elif category != _OTHERS:
+                require(category in _CLASSES, f"VisDrone has no class {category:g}. Its classes are 0 to 11.")
+                yield BoxRow(image, line_number, _CLASSES[category], corners, score == 0)

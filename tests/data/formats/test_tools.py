@@ -244,4 +244,4 @@ def test_visdrone_regions_and_unscored_boxes_are_no_targets(tmp_path):
     dataset = open_dataset(tmp_path, split="val")
     assert described(dataset) == [[("motor", BOX), ("pedestrian", BOX)]]
     assert dataset[0].crowd.tolist() == [False, True] and dataset.category_ids == tuple(range(1, 11))
-    assert kinds(dataset.problems) == ["region without a class"] * 2
+    assert dataset[0].ignored_regions == ((0, 0, 9, 9),) and not dataset.problems
