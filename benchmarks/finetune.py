@@ -59,7 +59,11 @@ ROWS = {
     "no-zoom": Row("aquarium", "No zoom", "--seed 1 --data.augment.scale-range 1 1"),
     "no-ema": Row("aquarium", "No EMA", "--seed 1 --optimizer.average-decay None"),
     "longer": Row("aquarium", "Four times the steps", "--seed 1 --steps 4400"),
-    "no-turns": Row("aerial_cars", "No quarter turns", "--data.augment.quarter-turn-probability 0"),
+    "turns": Row(
+        "aerial_cars",
+        "Vertical flips and quarter turns",
+        "--data.augment.vertical-flip-probability 0.5 --data.augment.quarter-turn-probability 0.5",
+    ),
     "no-tiles": Row("aerial_cars", "No tiles", "--decode.tile 0"),
 }
 MADE_SETS = {"aquarium_20": finetune_sets.write_few_photos, "scenes_10000": finetune_sets.write_many_scenes}

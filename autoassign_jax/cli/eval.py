@@ -202,6 +202,38 @@ def _write_report(
     logger.info("Wrote the report %s%s.", path, note)
 
 
+def _unseen(dataset: "Dataset", split: str, models: Sequence[Path]) -> "Dataset":
+    """A data set without a validation split, less the images that the models' runs were trained on."""
+    from autoassign_jax.data.dataset import path_of
+    from autoassign_jax.data.problems import Problems
+    from autoassign_jax.data.scan import scan_images
+    from autoassign_jax.remote import place
+    from autoassign_jax.training.run_folder import run_of, stored_sides
+
+    runs = [stored_sides(run_of(place(model))) for model in models]
+    known = [sides for sides in runs if sides is not None]
+    if len(known) == len(runs):
+        trained = {key for sides in known for key in sides if sides[key] == "train"}
+        seen = {
+            path_of(x) for x in scan_images(dataset, Problems()) if x.look and x.look.fingerprint in trained
+        }
+        unseen = dataset.select(at for at, sample in enumerate(dataset) if path_of(sample) not in seen)
+        if any(len(sample.labels) for sample in unseen):
+            if seen:
+                logger.info(
+                    "The %d images that were trained on are left out. --split %s keeps them.",
+                    len(seen),
+                    split,
+                )
+            return unseen
+    logger.warning(
+        "There is no validation split, so all of %r is evaluated. If the model was trained on these images, "
+        "the AP says nothing about new ones.",
+        split,
+    )
+    return dataset
+
+
 def _open_split(arguments: Arguments, *, needs_pixels: bool) -> tuple[str, "Dataset", bool]:
     """The split's name, its images, and whether their format gives them ids of their own."""
     from autoassign_jax.data.formats.detect import detect
@@ -209,21 +241,17 @@ def _open_split(arguments: Arguments, *, needs_pixels: bool) -> tuple[str, "Data
     from autoassign_jax.evaluation.metrics import is_federated
 
     source = detect(arguments.data, arguments.images, arguments.box_format)
+    held_out = source.of_kind("val") or source.of_kind("test")
     if arguments.split is not None:
         split = source.find(arguments.split)
     else:
-        held_out = source.of_kind("val") or source.of_kind("test")
         split, *others = held_out or source.splits
         listed = ", ".join(map(repr, source.splits))
         require(not others, f"Choose the split to evaluate with --split: {source.path} has {listed}.")
-        if not held_out and needs_pixels:
-            logger.warning(
-                "There is no validation split, so all of %r is evaluated. If the model was trained on these "
-                "images, the AP says nothing about new ones.",
-                split,
-            )
     dataset = source.splits[split]()
     raise_errors(dataset.problems)
+    if needs_pixels and not (arguments.split or held_out):
+        dataset = _unseen(dataset, split, arguments.models)
     for paragraph in summarize(dataset.problems):
         logger.warning("%s", paragraph)
     require(

@@ -126,13 +126,13 @@ def _new_run(folder: Place, config: Config, source: _Data) -> Run:
 
 def _sides_in(run: Place | None, *, may_reread: bool) -> dict[str, Side]:
     """The split of the run in this folder, or of the one whose saved model it is."""
-    for folder in (run, run.parent)[: 1 + (run.name == "model")] if run else ():
-        sides, record = run_folder.stored_sides(folder), run_folder.record_if_any(folder)
-        if sides is not None:
-            return sides
-        if record and may_reread:
-            return migrations.former_sides(record, folder)
-    return {}
+    if run is None:
+        return {}
+    folder = run_folder.run_of(run)
+    sides, record = run_folder.stored_sides(folder), run_folder.record_if_any(folder)
+    if sides is None and record and may_reread:
+        return migrations.former_sides(record, folder)
+    return sides or {}
 
 
 def _numbered(out: str) -> Iterator[str]:

@@ -173,6 +173,11 @@ def is_finished(folder: Place) -> bool:
     return _is_finished(record_if_any(folder))
 
 
+def run_of(model: Place) -> Place:
+    """The folder of the run whose saved model this may be."""
+    return model.parent if model.name == "model" and (model.parent / RUN_RECORD).exists() else model
+
+
 def stored_sides(folder: Place) -> dict[str, Side] | None:
     """Which side of the split each image has been on, by its fingerprint."""
     if not (folder.is_dir() and (folder / _SPLIT).exists()):

@@ -92,7 +92,7 @@ def test_what_predict_writes_is_scored_by_its_names(use, capsys):
     assert run_json(capsys, "predictions/predictions.json", "--data", "data")["AP"] == pytest.approx(1)
     for other, message in (("1.png", "both 'data/images/1.png' and '1.png'"), ("9.png", "no single image")):
         Path(other).write_bytes(Path("data/images/1.png").read_bytes())
-        predict.main(["model", "data/images", other, "--no-pictures"])
+        predict.main(["model", "data/images", other, "--no-pictures", "--overwrite"])
         with pytest.raises(InputError, match=message):
             main(["predictions/predictions.json", "--data", "data"])
 

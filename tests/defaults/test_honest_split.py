@@ -2,6 +2,7 @@
 
 import cProfile
 import io
+import json
 import pstats
 import re
 from pathlib import Path
@@ -111,6 +112,8 @@ def test_a_run_and_one_that_starts_from_it_keep_its_split_under_new_names():
     write_coco("data/all.json", SCENES[:20])
     run_command("train", "--config", TINY, "--data", "data", "--steps", 1, "--out", "run")
     trained, held = split_of("run")
+    scored = run_command("eval", "run", "--config", TINY, "--data", "data", "--json")
+    assert json.loads(scored.stdout)["images"] == len(held) and "Warning" not in scored.stderr
     new_names = {item.name: f"renamed{7 * at}.png" for at, item in enumerate(SCENES)}
     write_coco("more/all.json", [item._replace(name=new_names[item.name]) for item in SCENES])
     second = planned("--data", "more", "--init-from", "run", "--seed", 5)
