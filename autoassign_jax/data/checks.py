@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 
 from autoassign_jax.config.data import ResizeConfig
 from autoassign_jax.config.training import Config
-from autoassign_jax.data.copies import NEAR_COPY, are_alike, candidates, is_same_picture, roboflow_source
+from autoassign_jax.data.copies import candidates, is_near_copy, is_same_picture, roboflow_source
 from autoassign_jax.data.dataset import Dataset, Sample, file_of, path_of
 from autoassign_jax.data.formats.splits import split_of_name
 from autoassign_jax.data.problems import Problems
@@ -54,7 +54,7 @@ def check_copies(first: Dataset, second: Dataset, problems: Problems, *, names: 
     by_source = {roboflow_source(sample): sample for sample in second}
     similar, kept = candidates(first, second), []
     for at, sample in enumerate(first):
-        copies = [second[x] for x in similar.get(at, ()) if are_alike(sample, second[x], NEAR_COPY)]
+        copies = [second[x] for x in similar.get(at, ()) if is_near_copy(sample, second[x])]
         twin = next((copy for copy in copies if is_same_picture(sample, copy)), None)
         if twin is None:
             kept.append(at)

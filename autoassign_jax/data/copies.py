@@ -21,6 +21,7 @@ LAYOUT = 8
 ORDERS, NEIGHBOURS, MAX_DIFFERING_BITS = 8, 2, 0.2
 """Images are sorted by so many random hashes, and each is compared with its neighbours in those orders."""
 COMPARED_BOXES = 200
+COLOUR_LIKENESS = 0.96
 COMPARED_SIDE, MAX_GREY_DIFFERENCE = 64, 24
 """Saving a picture again, or at another size, changes no cell of so fine a grid by more than this."""
 
@@ -60,7 +61,7 @@ def look_alike(first: Sample, second: Sample) -> float:
 
 def are_alike(first: Sample, second: Sample, likeness: Likeness) -> bool:
     """Whether one is a copy of the other, in any orientation."""
-    if first.look and second.look and first.look.fingerprint == second.look.fingerprint:
+    if _is_identical(first, second):
         return True
     own, other = _thumbnail(first), _thumbnail(second)
     return any(
@@ -70,15 +71,31 @@ def are_alike(first: Sample, second: Sample, likeness: Likeness) -> bool:
     )
 
 
+def is_near_copy(first: Sample, second: Sample) -> bool:
+    """Among millions of pairs, some grey thumbnails agree by chance. Their colours are read to be sure."""
+    if not are_alike(first, second, NEAR_COPY):
+        return False
+    if _is_identical(first, second):
+        return True
+    own, other = (_shrunk(sample, THUMBNAIL) for sample in (first, second))
+    own, other = (_standardised(x - x.mean(axis=(0, 1))) for x in (own, other))
+    return any((own * _oriented(other, *way)).sum() >= COLOUR_LIKENESS for way in _ORIENTATIONS)
+
+
 def is_same_picture(first: Sample, second: Sample) -> bool:
     """Whether two near-copies differ only in how they were saved. This reads their pixels."""
-    if first.look and second.look and first.look.fingerprint == second.look.fingerprint:
+    if _is_identical(first, second):
         return True
-    size = COMPARED_SIDE, COMPARED_SIDE
-    own, other = (
-        cv2.resize(x.image, size, interpolation=cv2.INTER_AREA).mean(axis=2) for x in (first, second)
-    )
+    own, other = (_shrunk(sample, COMPARED_SIDE).mean(axis=2) for sample in (first, second))
     return bool(abs(own - other).max() <= MAX_GREY_DIFFERENCE)
+
+
+def _is_identical(first: Sample, second: Sample) -> bool:
+    return bool(first.look and second.look and first.look.fingerprint == second.look.fingerprint)
+
+
+def _shrunk(sample: Sample, side: int) -> Float[np.ndarray, "side side 3"]:
+    return cv2.resize(sample.image, (side, side), interpolation=cv2.INTER_AREA).astype(np.float32)
 
 
 def candidates(samples: Sequence[Sample], among: Sequence[Sample]) -> dict[int, list[int]]:
@@ -149,7 +166,7 @@ def _layout(sample: Sample) -> Float[np.ndarray, "side side"]:
     return _standardised(down @ across.T)
 
 
-def _standardised(grid: np.ndarray) -> Float[np.ndarray, "side side"]:
+def _standardised(grid: np.ndarray) -> Float[np.ndarray, "side side ..."]:
     centred = (grid - grid.mean()).astype(np.float32)
     return centred / (np.linalg.norm(centred) + np.float32(1e-6))
 

@@ -42,6 +42,11 @@ def test_a_run_on_clean_data_with_backgrounds_uses_all_of_it_and_warns_of_nothin
     assert "Warning" not in plan.log
 
 
+@pytest.mark.slow
+def test_the_quickstart_warns_of_nothing():
+    assert "Warning" not in planned(config="quickstart").log
+
+
 @pytest.mark.parametrize(
     ("entry", "annotation"),
     [
