@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from benchmarks import finetune_sets, pages, runs
 
 PAGE = "finetune.md"
+TURNS = "--data.augment.vertical-flip-probability 0.5 --data.augment.quarter-turn-probability 0.5"
 
 
 class Row(NamedTuple):
@@ -59,12 +60,8 @@ ROWS = {
     "no-zoom": Row("aquarium", "No zoom", "--seed 1 --data.augment.scale-range 1 1"),
     "no-ema": Row("aquarium", "No EMA", "--seed 1 --optimizer.average-decay None"),
     "longer": Row("aquarium", "Four times the steps", "--seed 1 --steps 4400"),
-    "turns": Row(
-        "aerial_cars",
-        "Vertical flips and quarter turns",
-        "--data.augment.vertical-flip-probability 0.5 --data.augment.quarter-turn-probability 0.5",
-    ),
-    "no-tiles": Row("aerial_cars", "No tiles", "--decode.tile 0"),
+    "turns": Row("aerial_cars", "Vertical flips and quarter turns", TURNS),
+    "no-tiles": Row("aerial_cars", "The same, with no tiles", f"{TURNS} --decode.tile 0"),
 }
 MADE_SETS = {"aquarium_20": finetune_sets.write_few_photos, "scenes_10000": finetune_sets.write_many_scenes}
 
