@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import sys
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -30,3 +31,8 @@ def run_command(*arguments, status=0, until=()):
         logger.setLevel(level)
     assert code == status, err.getvalue()
     return Done(out.getvalue(), err.getvalue())
+
+
+def contents(folder="."):
+    """The bytes of each file, to show that a command left them alone."""
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

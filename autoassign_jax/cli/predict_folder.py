@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import filelock
 
-from autoassign_jax.cli.predict_paths import LABELS, RESULTS, Inputs, folded, stem_of
+from autoassign_jax.cli.predict_paths import LABELS, RESULTS, Inputs, stem_of
+from autoassign_jax.data.formats.folders import fold
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.export.labels import LabelFormat, has_label_layout
@@ -124,9 +125,9 @@ class OutputFolder:
         if os.path.lexists(self.path / RESULTS):
             names.append(RESULTS)
         if self._plan.pictures:
-            stems = set(map(folded, self._plan.inputs.stems.values()))
-            drawn = (path.name for path in self.path.iterdir() if is_drawn(folded(path.name)))
-            names += sorted(name for name in drawn if stem_of(stem_of(folded(name))) in stems)
+            stems = set(map(fold, self._plan.inputs.stems.values()))
+            drawn = (path.name for path in self.path.iterdir() if is_drawn(fold(path.name)))
+            names += sorted(name for name in drawn if stem_of(stem_of(fold(name))) in stems)
         return names
 
 

@@ -9,11 +9,11 @@ import itertools
 import logging
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from autoassign_jax.data.formats.folders import fold
 from autoassign_jax.data.images import IMAGE_SUFFIXES, read_header
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError, require
@@ -137,24 +137,19 @@ def stem_of(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0]
 
 
-def folded(name: str) -> str:
-    """The same for all names that some file system takes for one."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 class Stems:
     """Gives out names without their endings. No two are alike, even where case is ignored."""
 
     def __init__(self, inputs: Iterable[str] = ()) -> None:
         """No name that is given out leads to a picture or video among `inputs`."""
-        drawn = filter(is_drawn, (folded(name) for path in inputs for name in (path, os.path.realpath(path))))
+        drawn = filter(is_drawn, (fold(name) for path in inputs for name in (path, os.path.realpath(path))))
         self._taken = {stem_of(stem_of(name)) for name in drawn}
         self._repeats: dict[str, Iterator[int]] = {}
 
     def take(self, wanted: str) -> str:
         plain = os.fsencode(wanted)[:_LONGEST_STEM].decode(errors="ignore")
         stem = name = "".join(filter(str.isprintable, plain)).strip().lstrip(".") or "image"
-        while folded(name) in self._taken:
+        while fold(name) in self._taken:
             name = f"{stem}-{next(self._repeats.setdefault(stem, itertools.count(2)))}"
-        self._taken.add(folded(name))
+        self._taken.add(fold(name))
         return name

@@ -10,6 +10,7 @@ from autoassign_jax.config.data import AugmentConfig, DataConfig
 from autoassign_jax.data.arrays import as_boxes, as_rgb
 from autoassign_jax.data.dataset import Sample
 from autoassign_jax.data.limits import MAX_CLASSES
+from autoassign_jax.data.overlap import areas
 from autoassign_jax.data.resize import Shape, resize_to, resized_size, scaled_size
 from autoassign_jax.data.subset import is_target
 from autoassign_jax.errors import InputError, require
@@ -75,7 +76,7 @@ def transformed_example(
     except InputError as error:
         raise InputError(f"data.augment.transform gave a wrong result for {sample.name!r}. {error}") from None
     boxes = np.clip(boxes, 0, [image.shape[1], image.shape[0]] * 2)
-    is_visible = _areas(boxes) > 0
+    is_visible = areas(boxes) > 0
     return Example(image, boxes[is_visible], labels[is_visible])
 
 
@@ -106,12 +107,8 @@ def cropped(example: Example, top: int, left: int, shape: Shape) -> Example:
     image, boxes, labels = example
     height, width = min(shape[0], image.shape[0] - top), min(shape[1], image.shape[1] - left)
     visible = np.clip(boxes - [left, top, left, top], 0, [width, height, width, height])
-    keep = _areas(visible) > MIN_VISIBLE_FRACTION * _areas(boxes)
+    keep = areas(visible) > MIN_VISIBLE_FRACTION * areas(boxes)
     return Example(image[top : top + height, left : left + width], visible[keep], labels[keep])
-
-
-def _areas(boxes: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, " boxes"]:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def _flip(example: Example, *, axis: int) -> Example:

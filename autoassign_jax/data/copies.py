@@ -15,6 +15,7 @@ from jaxtyping import Float, Int, UInt
 
 from autoassign_jax.data.dataset import THUMBNAIL, Sample
 from autoassign_jax.data.formats.folders import base_name, image_stem, without_upload_prefix
+from autoassign_jax.data.overlap import areas, shared_areas
 
 LAYOUT = 8
 """The side of the grid on which the boxes' centres are counted."""
@@ -184,10 +185,9 @@ def _matched_share(first: Sample, second: Sample, orientation: tuple[int, bool],
         x1, x2 = 1 - x2, 1 - x1
     for _ in range(turns):
         x1, y1, x2, y2 = y1, 1 - x2, y2, 1 - x1
-    own, other = _fractions(first)[:COMPARED_BOXES, None], np.stack([x1, y1, x2, y2], axis=1)[None]
-    sides = np.minimum(own[..., 2:], other[..., 2:]) - np.maximum(own[..., :2], other[..., :2])
-    shared = sides.clip(0).prod(axis=-1)
-    union = sum((x[..., 2:] - x[..., :2]).prod(axis=-1) for x in (own, other)) - shared
+    own, other = _fractions(first)[:COMPARED_BOXES], np.stack([x1, y1, x2, y2], axis=1)
+    shared = shared_areas(own, other)
+    union = areas(own)[:, None] + areas(other) - shared
     has_partner = ((shared >= iou * union) & (first.labels[:COMPARED_BOXES, None] == second.labels)).any(
         axis=1
     )

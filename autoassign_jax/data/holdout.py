@@ -114,18 +114,20 @@ def _sequences(dataset: Dataset) -> list[list[Group]]:
         # Only a shot's first image is compared, or a slow pan would be one shot from end to end.
         nearby = {homes[at][1][0]: homes[at] for at in (*similar.get(rank, ()), rank - 1) if 0 <= at < rank}
         copied = (home for first, home in nearby.items() if are_alike(sample, dataset[first], SAME_MOMENT))
-        home = by_source.get(roboflow_source(sample)) or next(copied, None)
+        source = roboflow_source(sample)
+        home = by_source.get(source) or next(copied, None)
         if home is None:
-            if not (rank and _follows(sample, samples[rank - 1])):
-                sequences.append(sequence := [])
-            else:
+            if rank and _follows(sample, samples[rank - 1]):
                 sequence = homes[-1][0]
+            else:
+                sequence = []
+                sequences.append(sequence)
             home = sequence, []
             sequence.append(home[1])
         home[1].append(order[rank])
         homes.append(home)
-        if roboflow_source(sample):
-            by_source.setdefault(roboflow_source(sample), home)
+        if source:
+            by_source.setdefault(source, home)
     return sequences
 
 

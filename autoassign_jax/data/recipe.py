@@ -16,9 +16,10 @@ from autoassign_jax.config.records import flatten, to_record, with_fields
 from autoassign_jax.config.training import Config, ScheduleConfig
 from autoassign_jax.data.checks import BoxTable
 from autoassign_jax.data.dataset import Dataset
+from autoassign_jax.data.overlap import areas
 from autoassign_jax.data.plan import cached_sides, canvas_side
 from autoassign_jax.data.resize import scale_in_prediction
-from autoassign_jax.data.subset import is_target
+from autoassign_jax.data.subset import has_targets, is_target
 from autoassign_jax.data.symmetry import symmetry_of
 from autoassign_jax.errors import require
 
@@ -90,7 +91,7 @@ class _Profile:
         kept = [(sample, is_target(sample)) for sample in dataset]
         boxes = np.concatenate([sample.boxes[keep] for sample, keep in kept])
         labels = np.concatenate([sample.labels[keep] for sample, keep in kept])
-        sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+        sides = np.sqrt(areas(boxes))
         return cls(sizes, np.array([keep.sum() for _, keep in kept]), sides, 1 / np.bincount(labels)[labels])
 
     def quantile(self, values: Float[np.ndarray, " boxes"], share: float) -> float:
@@ -114,7 +115,7 @@ class Recipe:
 
     def fit_sizes(self, train: Dataset) -> None:
         """Choose all that decides how large the network sees the objects."""
-        if not self._open - {_FLIP} or not _has_targets(train):  # the checks refuse such a set, and say why
+        if not self._open - {_FLIP} or not has_targets(train):  # the checks refuse such a set, and say why
             return
         profile = _Profile.of(train)
         for rule in (self._size, self._canvas, self._strides, self._detections, self._steps):
@@ -233,16 +234,13 @@ class Recipe:
         return np.array([scale_in_prediction(size, resize, tile) for size in sizes.tolist()])
 
 
-def _has_targets(dataset: Dataset) -> bool:
-    return any(is_target(sample).any() for sample in dataset)
-
-
 def _rounded(side: float) -> int:
     return SIZE_MULTIPLE * round(side / SIZE_MULTIPLE)
 
 
 def _flag(name: str, value: Any) -> str:
+    flag = f"--{name.replace('_', '-')}"
     if value is True:
-        return f"--{name.replace('_', '-')}"
+        return flag
     words = map(str, value) if isinstance(value, tuple) else [str(value)]
-    return " ".join([f"--{name.replace('_', '-')}", *words])
+    return " ".join([flag, *words])

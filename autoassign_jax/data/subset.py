@@ -23,6 +23,10 @@ def is_target(sample: Sample) -> Bool[np.ndarray, " boxes"]:
     return usable[:, 0] & usable[:, 1] & (sample.areas > 0) & ~sample.crowd
 
 
+def has_targets(dataset: Dataset) -> bool:
+    return any(is_target(sample).any() for sample in dataset)
+
+
 def is_labelled(sample: Sample) -> bool:
     """Whether the sample's boxes, even if there are none, say what it shows."""
     return bool(len(sample.labels)) or not sample.is_unlabelled

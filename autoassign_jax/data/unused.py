@@ -19,7 +19,7 @@ _KEPT_APART = re.compile(
 """A folder with such a name may be meant to stay out of training, so it is only named."""
 _NOT_PHOTOS = re.compile(r"test|mask|segment|panoptic|depth|thumb|preview", re.IGNORECASE)
 _OUR_FILES = ("config.json", "predictions.json")
-_REPORTED = ("image in no split",)
+_REPORTED = "image in no split"
 """The readers name these images, or their label files, themselves."""
 _NAMED_IMAGES = 3
 
@@ -48,7 +48,7 @@ def report_unused(catalog: Catalog, used: Iterable[Dataset], problems: Problems)
         return
     seen = {path_of(sample) for dataset in used for sample in dataset}
     splits = dict(_readable(catalog, catalog.splits))
-    seen |= {x.file for dataset in splits.values() for x in dataset.problems if x.kind in _REPORTED}
+    seen |= {x.file for dataset in splits.values() for x in dataset.problems if x.kind == _REPORTED}
     seen |= {path_of(x) for name in splits if split_of_name(name) == "test" for x in splits[name]}
     for name, dataset in splits.items():
         paths = {path_of(x) for x in dataset if not (x.origin and x.origin.file in seen)} - seen

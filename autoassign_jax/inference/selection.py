@@ -25,7 +25,3 @@ def longer_than(prediction: Prediction, side: float) -> Prediction:
 
 def lengths(boxes: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, " boxes"]:
     return (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
-
-
-def areas(boxes: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, " boxes"]:
-    return (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from autoassign_jax.data.overlap import areas, shared_areas
 from autoassign_jax.inference.selection import longer_than
 from autoassign_jax.structures import Prediction
 
@@ -130,10 +131,9 @@ def _iou_within(
 ) -> Float[np.ndarray, " others"]:
     """The IoU of the boxes' parts that lie in both windows."""
     low, high = windows[:, :2].max(axis=0), windows[:, 2:].min(axis=0)
-    one, many = box.reshape(2, 2).clip(low, high), others.reshape(-1, 2, 2).clip(low, high)
-    shared = (np.minimum(one[1], many[:, 1]) - np.maximum(one[0], many[:, 0])).clip(0).prod(axis=1)
-    union = (one[1] - one[0]).prod() + (many[:, 1] - many[:, 0]).prod(axis=1) - shared
-    return shared / np.maximum(union, _TINY)
+    one, many = (x.reshape(-1, 2, 2).clip(low, high).reshape(-1, 4) for x in (box, others))
+    shared = shared_areas(one, many)[0]
+    return shared / np.maximum(areas(one) + areas(many) - shared, _TINY)
 
 
 def _box_of(views: _Views, group: list[int], *, whole_window: int) -> Float[np.ndarray, "4"]:

@@ -4,8 +4,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from autoassign_jax.boxes import MIN_AREA
+from autoassign_jax.data.overlap import areas, shared_areas
 from autoassign_jax.inference.scale import View
-from autoassign_jax.inference.selection import areas, at_least, lengths, longer_than, selected
+from autoassign_jax.inference.selection import at_least, lengths, longer_than, selected
 from autoassign_jax.inference.tiles import OVERLAP, SAME_IOU
 from autoassign_jax.structures import Prediction
 
@@ -68,16 +69,9 @@ def outside(prediction: Prediction, known: Prediction) -> Prediction:
 
 
 def _lies_in(boxes: Float[np.ndarray, "n 4"], others: Float[np.ndarray, "m 4"]) -> Bool[np.ndarray, "n m"]:
-    return _shared_areas(boxes, others) > INSIDE * areas(boxes)[:, None]
+    return shared_areas(boxes, others) > INSIDE * areas(boxes)[:, None]
 
 
 def _ious(boxes: Float[np.ndarray, "n 4"], others: Float[np.ndarray, "m 4"]) -> Float[np.ndarray, "n m"]:
-    shared = _shared_areas(boxes, others)
+    shared = shared_areas(boxes, others)
     return shared / np.maximum(areas(boxes)[:, None] + areas(others) - shared, MIN_AREA)
-
-
-def _shared_areas(
-    boxes: Float[np.ndarray, "n 4"], others: Float[np.ndarray, "m 4"]
-) -> Float[np.ndarray, "n m"]:
-    low, high = np.maximum(boxes[:, None, :2], others[:, :2]), np.minimum(boxes[:, None, 2:], others[:, 2:])
-    return (high - low).clip(0).prod(axis=2)

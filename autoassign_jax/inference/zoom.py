@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from jaxtyping import Int, UInt8
 
+from autoassign_jax.data.overlap import areas
 from autoassign_jax.inference.detail import Detail, windows_around
 from autoassign_jax.inference.scale import View, finer_views
-from autoassign_jax.inference.selection import areas, at_least, longer_than, no_detections, selected
+from autoassign_jax.inference.selection import at_least, longer_than, no_detections, selected
 from autoassign_jax.inference.tiles import MARGIN, OVERLAP, cut_edges, tile_windows
 from autoassign_jax.inference.views import SMALL_SIDE, joined, outside, refined
 from autoassign_jax.models.saved import DEFAULT_MIN_SCORE, SavedModel

@@ -17,7 +17,7 @@ from autoassign_jax.data.open import Splits, open_splits, share_classes
 from autoassign_jax.data.problems import Problems, raise_errors, summarize
 from autoassign_jax.data.scan import scan_images
 from autoassign_jax.data.scenes import generate_scenes
-from autoassign_jax.data.subset import is_labelled, is_target, training_subset, with_classes
+from autoassign_jax.data.subset import has_targets, is_labelled, training_subset, with_classes
 from autoassign_jax.data.tfds.default import ensure_coco, has_local_coco
 from autoassign_jax.errors import require
 from autoassign_jax.remote import is_url
@@ -105,7 +105,7 @@ def select_images(splits: Splits, config: Config, earlier: Mapping[str, Side]) -
     """Split the images so that the AP is honest. `earlier` has the sides that an earlier run gave them."""
     train, val, test, _ = splits
     problems, notes = Problems(splits.problems), []
-    if not any(is_target(sample).any() for sample in train):
+    if not has_targets(train):
         check_boxes(train, config, problems, name="the training set", is_training=True)
         raise_errors(problems)
     if test is not None:
@@ -128,10 +128,11 @@ def select_images(splits: Splits, config: Config, earlier: Mapping[str, Side]) -
             if sample.look and earlier.get(sample.look.fingerprint) == "train":
                 message = "The weights that this run starts from were trained on it, which flatters the AP."
                 problems.warn("validation image of earlier training", path_of(sample), "", message)
-    sides = sides_of(train, val) | {key: side for key, side in earlier.items() if side == "train"}
+    trained_earlier = {key: side for key, side in earlier.items() if side == "train"}
+    sides = {**earlier, **sides_of(train, val), **trained_earlier}
     train, val = train[: config.data.max_train_images], val[: config.data.max_val_images]
     used = training_subset(train, config.data, notes)
-    return RunData(used, val, data_digest(used, val), {**earlier, **sides}, problems, notes)
+    return RunData(used, val, data_digest(used, val), sides, problems, notes)
 
 
 def _apart(train: Dataset, other: Dataset, problems: Problems, name: str) -> Dataset | None:

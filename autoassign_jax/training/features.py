@@ -20,8 +20,8 @@ from autoassign_jax.training.state import TrainState
 
 FEATURE_DTYPE = np.float16
 """The features are normalised, so half the memory holds them to three digits."""
-ACCELERATOR_BATCH, TOKEN_MULTIPLE = 8, 416
-"""An accelerator gets so many views at once, padded to one of four lengths. A CPU gains nothing by that."""
+TOKEN_MULTIPLE = 416
+"""The views that share a batch on an accelerator are padded to one of four lengths."""
 
 Images = Sequence[UInt8[np.ndarray, "_ _ 3"]]
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 import jax
 
 from autoassign_jax.config.records import to_record, with_fields
-from autoassign_jax.config.stored import stored_fields
+from autoassign_jax.config.stored import FORMAT_VERSION, stored_fields
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.holdout import Side
@@ -97,7 +97,7 @@ def _run_in(folder: Place, config: Config, source: _Data, if_taken: IfTaken) -> 
     change = from_leader(lambda: run_folder.check_same_run(folder, record, config, data, allowed))
     report_on(data, config)
     run = Run(config, folder, data, from_leader(lambda: starting_point(config, folder, data)), change)
-    if any(change) or data.is_corrected or record["format_version"] < run_folder.FORMAT_VERSION:
+    if any(change) or data.is_corrected or record["format_version"] < FORMAT_VERSION:
         status = "running" if change.is_longer else record["status"]
         selection = migrations.FIRST_SELECTION if former else run_folder.SELECTION
         from_leader(lambda: run_folder.record_run(folder, config, data, status=status, selection=selection))

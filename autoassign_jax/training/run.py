@@ -14,6 +14,7 @@ from autoassign_jax.config.training import Config
 from autoassign_jax.data.loader import train_batches
 from autoassign_jax.data.plan import BatchPlan
 from autoassign_jax.errors import require
+from autoassign_jax.inference.runner import images_per_device
 from autoassign_jax.models.tensors import Tensors, tensors_of
 from autoassign_jax.progress import spinner
 from autoassign_jax.remote import Place
@@ -23,7 +24,7 @@ from autoassign_jax.training.checkpoints import Checkpoint, Checkpoints, Progres
 from autoassign_jax.training.collectives import from_leader, gather, is_leader
 from autoassign_jax.training.compiled_step import CompiledStep
 from autoassign_jax.training.datasets import RunData
-from autoassign_jax.training.features import ACCELERATOR_BATCH, caches_features, feature_extractor
+from autoassign_jax.training.features import caches_features, feature_extractor
 from autoassign_jax.training.hosts import training_devices
 from autoassign_jax.training.initial import build_model
 from autoassign_jax.training.memory import fitted, preferred_plan
@@ -103,7 +104,7 @@ class Run:
     def batches(self, state: TrainState) -> contextlib.closing[Generator[Batch, None, None]]:
         """This host's rows of the remaining steps' batches."""
         hosts = {"host_index": jax.process_index(), "host_count": jax.process_count()}
-        views_at_once = 1 if self._devices[0].platform == "cpu" else ACCELERATOR_BATCH
+        views_at_once = images_per_device()
         extract = (
             feature_extractor(self._architecture, state, batch_size=views_at_once) if self.is_cached else None
         )

@@ -23,7 +23,3 @@ def photo(name, label=0):
 
 def rows(folder="predictions"):
     return json.loads(Path(folder, "predictions.json").read_text())
-
-
-def contents(folder="."):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

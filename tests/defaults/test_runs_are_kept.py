@@ -8,17 +8,13 @@ import numpy as np
 import pytest
 
 import autoassign_jax as aa
-from tests.commands import run_command
+from tests.commands import contents, run_command
 from tests.defaults.sets import SHAPES, TINY, scenes, write_coco
 
 pytestmark = pytest.mark.slow
 
 RUN = Path("runs/autoassign")
 TRAIN = "train", "--config", TINY
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")

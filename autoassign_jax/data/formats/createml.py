@@ -38,9 +38,10 @@ def _read(file: Path, problems: Problems) -> Iterator[Row]:
             name = as_text(first_of(fields, "image", "imagefilename"))
             require(name, "It names no image.")
             image = ImageRow(reference=name, file=file, noun="annotation", has_own_file=len(entries) == 1)
-            image.is_unlabelled = first_of(fields, "annotations", "annotation") is None
+            annotations = first_of(fields, "annotations", "annotation")
+            image.is_unlabelled = annotations is None
             yield image
-            for count, annotation in enumerate(as_list(first_of(fields, "annotations", "annotation")), 1):
+            for count, annotation in enumerate(as_list(annotations), 1):
                 with problems.catching("bad annotation", file, f"annotation {count} ({name})"):
                     yield _box(image, count, annotation)
 
