@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import itertools
 import logging
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -79,6 +81,19 @@ def write_text(path: "Place", text: str) -> None:
     """Write UTF-8 text to `path`, all of it or none."""
     with atomic_path(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def folder_suffixes(folder: "Place") -> Iterator[str]:
+    """The endings that number a folder: "", "-2", "-3" and so on, for the caller to try until one is free.
+
+    Those of existing folders come first, since one may hold the unfinished work of this very command.
+    """
+    numbered = re.compile(rf"{re.escape(folder.name)}(?:-([2-9]|[1-9][0-9]+))?")
+    matches = (numbered.fullmatch(path.name) for path in folder.parent.glob("*"))
+    existing = sorted(int(match[1] or 1) for match in matches if match)
+    unused = (number for number in itertools.count(1) if number not in existing)
+    for number in itertools.chain(existing, unused):
+        yield f"-{number}" if number > 1 else ""
 
 
 @contextlib.contextmanager

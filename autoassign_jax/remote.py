@@ -1,7 +1,6 @@
 """Folders on Google Cloud Storage. A file there appears whole, but cannot be renamed, extended or locked."""
 
 import contextlib
-import logging
 import os
 import re
 import shutil
@@ -15,13 +14,13 @@ from etils.epath import backend, gpath
 
 from autoassign_jax.errors import InputError, require
 
-logger = logging.getLogger(__name__)
-
 Place: TypeAlias = Path | epath.Path
 """A local path, or one on gs://."""
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]+):[/\\]+(.*)")
 """`pathlib` turns the two slashes into one, and on Windows into a backslash, so either will do."""
+_LOGIN = re.compile(r"[^/\\:]+:[^/\\]*@")
+"""A user and a password, with which a camera's address may start."""
 
 
 class _BucketPath(gpath.PosixGPath):
@@ -38,13 +37,10 @@ def place(path: str | os.PathLike[str]) -> Place:
     url = _SCHEME.fullmatch(text)
     if url is None:
         return Path(text).expanduser()
-    if os.path.exists(text):  # noqa: PTH110 (version 0.1.0 made such folders, and their runs must resume)
-        logger.warning("%s stands for the local folder %s, since that exists.", text, Path(text).absolute())
-        return Path(text).absolute()
     require(
         url[1] == "gs" and url[2],
-        f"Cannot use {url[1]}://{url[2]}: only local folders and gs://BUCKET/FOLDER work. Mount that "
-        "storage, or copy from or to it.",
+        f"Cannot use {url[1]}://...: only local folders and gs://BUCKET/FOLDER work. Mount that storage, or "
+        "copy from or to it.",
     )
     remote = _BucketPath("gs://" + url[2].replace("\\", "/"))
     try:
@@ -58,16 +54,21 @@ def place(path: str | os.PathLike[str]) -> Place:
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:
-    return bool(_SCHEME.fullmatch(os.fspath(path))) and not os.path.exists(os.fspath(path))  # noqa: PTH110
+    return bool(_SCHEME.fullmatch(os.fspath(path)))
 
 
-def require_local(path: str | os.PathLike[str] | None, what: str) -> None:
-    """Refuse a URL, of which `pathlib` would make a local folder with an odd name."""
-    url = path and is_url(path) and _SCHEME.fullmatch(os.fspath(path))
-    if url:
-        raise InputError(
-            f"{what} must be a local path, not {url[1]}://{url[2]}. Mount that storage, or copy."
-        )
+def require_local(
+    path: str | os.PathLike[str] | None, what: str, advice: str = "Mount that storage, or copy the files."
+) -> None:
+    """Refuse an address, of which `pathlib` would make a local folder with an odd name.
+
+    The message repeats the scheme only, since any other part may be a password or a token.
+    """
+    text = os.fspath(path or "")
+    url = _SCHEME.fullmatch(text)
+    if url or (_LOGIN.match(text) and not os.path.lexists(text)):
+        scheme = f" ({url[1]}://...)" if url else ""
+        raise InputError(f"{what} must be a local path, not a network address{scheme}. {advice}")
 
 
 @contextlib.contextmanager
