@@ -23,8 +23,8 @@ def main(argv: Sequence[str]) -> int:
     """Prepare COCO, and print where it is and how many images each split has."""
     arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign prepare-coco")
 
-    from autoassign_jax.data.tfds.layout import read_splits, user_directory
-    from autoassign_jax.data.tfds.prepare import prepare_coco
+    from autoassign_jax.formats.tfds.layout import read_splits, user_directory
+    from autoassign_jax.formats.tfds.prepare import prepare_coco
     from autoassign_jax.remote import place
 
     root = place(arguments.to) if arguments.to else user_directory()

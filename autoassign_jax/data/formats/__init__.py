@@ -1,1 +1,2 @@
-"""One reader per annotation format, and what finds the format, the splits and the images."""
+# MOVED
+# ruff: noqa

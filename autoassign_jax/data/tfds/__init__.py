@@ -1,1 +1,2 @@
-"""COCO in the format of TensorFlow Datasets, read and prepared without TensorFlow."""
+# MOVED
+# ruff: noqa

@@ -1,0 +1,1 @@
+"""COCO in the format of TensorFlow Datasets, read and prepared without TensorFlow."""
