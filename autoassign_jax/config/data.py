@@ -4,7 +4,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
-from autoassign_jax.config.validation import Validated, at_least, between, non_empty, positive, such_that
+from autoassign_jax.config.fields import (
+    AUTO,
+    OrAuto,
+    Validated,
+    at_least,
+    between,
+    non_empty,
+    positive,
+    such_that,
+)
 from autoassign_jax.errors import require
 
 CANVAS_MULTIPLE, MIN_CANVAS = 32, 64
@@ -29,13 +38,13 @@ class ResizeConfig(Validated):
 
     _prefix = "data.resize."
 
-    short_side: int = positive(800)
-    long_side: int = positive(1333)
+    short_side: OrAuto[int] = positive(800)
+    long_side: OrAuto[int] = positive(1333)
     pad_multiple: int = positive(32)
 
     def _check(self) -> None:
         require(
-            self.short_side <= self.long_side,
+            AUTO in (self.short_side, self.long_side) or self.short_side <= self.long_side,
             f"data.resize.short_side ({self.short_side}) must not exceed data.resize.long_side "
             f"({self.long_side}). Set both.",
         )
@@ -73,9 +82,9 @@ class AugmentConfig(Validated):
     _prefix = "data.augment."
 
     transform: Callable[..., Any] | None = None
-    flip_probability: float | None = between(None, 0, 1)
-    vertical_flip_probability: float = between(0.0, 0, 1)
-    quarter_turn_probability: float = between(0.0, 0, 1)
+    flip_probability: OrAuto[float | None] = between(None, 0, 1)
+    vertical_flip_probability: OrAuto[float] = between(0.0, 0, 1)
+    quarter_turn_probability: OrAuto[float] = between(0.0, 0, 1)
     mosaic_probability: float = between(0.0, 0, 1)
     mosaic_until: float = between(0.85, 0, 1)
     scale_range: tuple[float, float] = such_that(
@@ -138,12 +147,12 @@ class DataConfig(Validated):
     keep_empty_images: bool = True
     min_image_size: int = at_least(32, 0)
     max_shapes: int = positive(4)
-    canvas: int | None = such_that(
+    canvas: OrAuto[int | None] = such_that(
         None,
         lambda side: side >= MIN_CANVAS and side % CANVAS_MULTIPLE == 0,
         f"a multiple of {CANVAS_MULTIPLE} from {MIN_CANVAS} up",
     )
-    cached_views: int = at_least(0, 0)
+    cached_views: OrAuto[int] = at_least(0, 0)
     cache_gib: float = at_least(4.0, 0)
     workers: int | None = at_least(None, 0)
     resize: ResizeConfig = ResizeConfig()

@@ -6,7 +6,16 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
-from autoassign_jax.config.validation import Validated, at_least, between, non_empty, positive, such_that
+from autoassign_jax.config.fields import (
+    AUTO,
+    OrAuto,
+    Validated,
+    at_least,
+    between,
+    non_empty,
+    positive,
+    such_that,
+)
 from autoassign_jax.errors import require
 
 RECIPE_BACKBONE = "https://download.openmmlab.com/pretrain/third_party/resnet50_msra-5891d200.pth"
@@ -221,7 +230,7 @@ class ModelConfig(Validated):
 
     num_classes: int = positive(80)
     backbone: BackboneConfig = BackboneConfig()
-    strides: tuple[int, ...] = STRIDES
+    strides: OrAuto[tuple[int, ...]] = STRIDES
     point_offset: float = between(0.0, 0, 1)
     channels: int = positive(256)
     tower_depth: int = positive(4)
@@ -239,7 +248,8 @@ class ModelConfig(Validated):
     matmul_precision: Literal["default", "highest"] = "default"
 
     def _check(self) -> None:
-        check_strides(self.strides, "model.strides")
+        if self.strides != AUTO:
+            check_strides(self.strides, "model.strides")
         require(
             self.channels % self.norm_groups == 0,
             f"model.channels ({self.channels}) must be a multiple of model.norm_groups ({self.norm_groups}).",

@@ -5,10 +5,17 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from autoassign_jax.config.data import DataConfig
-from autoassign_jax.config.decode import DecodeConfig
-from autoassign_jax.config.loss import LossConfig
+from autoassign_jax.config.fields import (
+    OrAuto,
+    Validated,
+    at_least,
+    between,
+    non_empty,
+    positive,
+    such_that,
+)
+from autoassign_jax.config.method import DecodeConfig, LossConfig
 from autoassign_jax.config.model import ModelConfig
-from autoassign_jax.config.validation import Validated, at_least, between, non_empty, positive, such_that
 from autoassign_jax.errors import require
 
 
@@ -69,8 +76,8 @@ class ScheduleConfig(Validated):
 
     _prefix = "schedule."
 
-    epochs: int = positive(12)
-    steps: int | None = positive(None)
+    epochs: OrAuto[int] = positive(12)
+    steps: OrAuto[int | None] = positive(None)
     min_steps: int = positive(1)
     max_steps: int | None = positive(None)
     warmup_steps: int = at_least(1000, 0)
@@ -175,7 +182,7 @@ class Config(Validated):
 
     out: str = non_empty("runs/autoassign")
     seed: int = between(0, 0, 2**31 - 1)
-    batch_size: int = positive(16)
+    batch_size: OrAuto[int] = positive(16)
     init_from: str | None = non_empty(None)
     keep: Literal["last", "best"] = "last"
     auto: tuple[str, ...] = ()

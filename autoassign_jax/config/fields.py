@@ -1,4 +1,4 @@
-"""Checks that every config runs when it is made: types, choices and ranges."""
+"""What the fields of a config may hold: types, ranges, and "auto" where the data can decide."""
 
 import collections.abc
 import dataclasses
@@ -8,9 +8,16 @@ import numbers
 import os
 import types
 import typing
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from autoassign_jax.errors import InputError, require
+
+T = TypeVar("T")
+
+AUTO: Any = "auto"
+"""Leaves a field to `resolve`. It is plain text, and typed so that a type checker accepts it for a number."""
+OrAuto = Annotated[T, AUTO]
+"""A field that may also be "auto". Only `resolve` and `without_auto` see that: the rest sees a `T`."""
 
 
 def between(default: Any, low: float, high: float) -> Any:
@@ -47,6 +54,8 @@ class Validated:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(typing.cast(Any, self)):
             where, given = self._prefix + field.name, getattr(self, field.name)
+            if _is_auto(self, field):
+                continue
             try:
                 value = _as_type(given, field.type)
             except TypeError:
@@ -61,8 +70,39 @@ class Validated:
         """Raise `InputError` where fields contradict each other."""
 
 
+def auto_fields(config: Any, prefix: str = "") -> list[str]:
+    """The dotted names of the fields that are "auto"."""
+    names = []
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if isinstance(value, Validated):
+            names += auto_fields(value, f"{prefix}{field.name}.")
+        elif _is_auto(config, field):
+            names.append(prefix + field.name)
+    return names
+
+
+def without_auto(config: T) -> T:
+    """For use without a data set: each field that is "auto" gets its default, or 0 if that is "auto" too."""
+    changes = {}
+    for field in dataclasses.fields(config):  # type: ignore[arg-type]
+        value = getattr(config, field.name)
+        if isinstance(value, Validated) and auto_fields(value):
+            changes[field.name] = without_auto(value)
+        elif _is_auto(config, field):
+            changes[field.name] = 0 if field.default == AUTO else field.default
+    return dataclasses.replace(config, **changes) if changes else config  # type: ignore[type-var]
+
+
+def _is_auto(config: Any, field: dataclasses.Field[Any]) -> bool:
+    value = getattr(config, field.name)
+    return typing.get_origin(field.type) is Annotated and isinstance(value, str) and value == AUTO
+
+
 def _as_type(value: Any, hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return _as_type(value, arguments[0])
     if origin in (types.UnionType, typing.Union):  # always `X | None`
         return None if value is None else _as_type(value, arguments[0])
     if origin is tuple and isinstance(value, list | tuple):
@@ -95,6 +135,8 @@ def _hashable(function: typing.Callable[..., Any]) -> typing.Callable[..., Any]:
 
 def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return f'{_describe(arguments[0])}, or "auto"'
     if origin in (types.UnionType, typing.Union):
         return f"{_describe(arguments[0])} or None"
     if origin is Literal:
