@@ -1,7 +1,9 @@
-"""For each primitive, the axes along which it can be computed a piece at a time, exactly."""
+"""The axes along which each primitive can be computed a piece at a time, and the loop that does so."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from autoassign_jax.guard.graph import Operation, Value
+from autoassign_jax.guard.graph import Graph, Operation, Runnable, Value
 
 POINTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz
@@ -56,18 +58,6 @@ class Cut(NamedTuple):
         return [value.shape[axis] for value, axis in pairs if axis is not None]
 
 
-class Piece(NamedTuple):
-    """The rows from `start` to `start + size` of `length`. An axis may hold several entries for each row."""
-
-    start: Any
-    size: int
-    length: int
-
-    def on(self, extent: int) -> tuple[Any, int]:
-        """The start and the size on an axis of `extent` entries."""
-        return self.start * (extent // self.length), self.size * (extent // self.length)
-
-
 def cuts_of(operation: Operation) -> list[Cut] | None:
     """Every exact cut of `operation`, or None if there is no rule for its primitive."""
     name, params = operation.name, operation.params
@@ -109,9 +99,12 @@ def cuts_of(operation: Operation) -> list[Cut] | None:
     if name == "conv_general_dilated":
         image, kernel, result = params["dimension_numbers"]
         one_batch, one_group = params["batch_group_count"] == 1, params["feature_group_count"] == 1
-        cuts = [Cut((image[0], None), result[0])] * one_batch
-        cuts += [Cut((None, kernel[0]), result[1])] * (one_batch and one_group)
-        return cuts + [Cut((image[1], kernel[1]), None, SUM)] * one_group
+        is_exact = {
+            Cut((image[0], None), result[0]): one_batch,
+            Cut((None, kernel[0]), result[1]): one_batch and one_group,
+            Cut((image[1], kernel[1]), None, SUM): one_group,
+        }
+        return [cut for cut in is_exact if is_exact[cut]]
     if name == "gather" or name.startswith("scatter"):
         return _indexing_cuts(operation)
     return None
@@ -156,7 +149,8 @@ def _indexing_cuts(operation: Operation) -> list[Cut]:
     # The axis of the table, of the indices and of the slices.
     triples: list[Any] = [(batches.get(at), at, axis) for at, axis in enumerate(_others(slices, window))]
     for source, axis in zip(_others(table, [*collapsed, *table_batch]), window, strict=True):
-        triples += [(source, None, axis)] * (table[source] == slices[axis] and source not in indexed)
+        if table[source] == slices[axis] and source not in indexed:
+            triples.append((source, None, axis))
     looked_up = [axis for axis in indexed if axis in collapsed]
     if is_gather:
         cuts = [Cut(triple[:2], triple[2]) for triple in triples]
@@ -169,7 +163,107 @@ def _indexing_cuts(operation: Operation) -> list[Cut]:
     return cuts + [Cut((axis, None, None), axis, is_positional=True) for axis in looked_up]
 
 
-def run_piece(operation: Operation, cut: Cut, operands: Sequence[Any], piece: Piece) -> list[Any]:
+def _counts_entries(operation: Operation) -> bool:
+    is_small = operation.params["bit_width"] <= 32 and math.prod(operation.outputs[0].shape) < 2**32
+    with operation.equation.ctx.manager:
+        return is_small and _is_threefry(operation.inputs[0]) and jax.threefry_partitionable.value
+
+
+def _is_threefry(value: Value) -> bool:
+    return str(getattr(value.aval, "dtype", "")) == "key<fry>"
+
+
+def _others(shape: Sequence[int], used: Sequence[Any]) -> list[int]:
+    return [axis for axis in range(len(shape)) if axis not in used]
+
+
+class Piece(NamedTuple):
+    """The rows from `start` to `start + size` of `length`. An axis may hold several entries for each row."""
+
+    start: Any
+    size: int
+    length: int
+
+    def on(self, extent: int) -> tuple[Any, int]:
+        """The start and the size on an axis of `extent` entries."""
+        return self.start * (extent // self.length), self.size * (extent // self.length)
+
+
+@dataclasses.dataclass(eq=False)
+class Loop:
+    """Operations that run together, on `size` of their `length` rows at a time."""
+
+    steps: list[tuple[Operation, Cut]]
+    inputs: list[Value]
+    outputs: list[Value]
+    joins: list[Cut]  # how each output is put together
+    limit: int  # the bytes from which an array counts as large
+    # The steps for the graph of one piece. A single row may still hold large arrays, for an inner loop.
+    plan_piece: Callable[[Graph], Sequence[Runnable]] = lambda graph: graph.operations
+
+    @functools.cached_property
+    def length(self) -> int:
+        return math.gcd(*(extent for operation, cut in self.steps for extent in cut.extents(operation)))
+
+    @functools.cached_property
+    def size(self) -> int:
+        """For pieces of half the limit. A size that divides the length spares compiling a last, short one."""
+        cut = [value for operation, how in self.steps if how.axis is not None for value in operation.outputs]
+        most = max(1, self.length * self.limit // (2 * max(value.nbytes for value in cut)))
+        return next((size for size in range(most, most // 2, -1) if self.length % size == 0), most)
+
+    def run(self, operands: Sequence[Any]) -> list[Any]:
+        def add_piece(totals: list[Any], start: Any, size: int) -> list[Any]:
+            graph = Graph.of(jax.make_jaxpr(functools.partial(self._parts, size))(start, operands))
+            parts = graph.run([start, *operands], self.plan_piece(graph))
+            join = functools.partial(_joined, Piece(start, size, self.length))
+            return list(map(join, self.joins, totals, parts))
+
+        size, (count, left) = self.size, divmod(self.length, self.size)
+        totals = list(map(_empty_total, self.outputs, self.joins))
+        totals = lax.fori_loop(0, count, lambda index, totals: add_piece(totals, index * size, size), totals)
+        if left:
+            totals = add_piece(totals, jnp.asarray(count * size), left)
+        return [total.astype(value.aval.dtype) for total, value in zip(totals, self.outputs, strict=True)]
+
+    def _parts(self, size: int, start: Any, operands: Sequence[Any]) -> list[Any]:
+        piece, whole = Piece(start, size, self.length), dict(zip(self.inputs, operands, strict=True))
+        parts: dict[tuple[Value, int | None], Any] = {}
+
+        def read(value: Value, axis: int | None) -> Any:
+            if axis is None:
+                return whole.get(value, value.constant)
+            if (value, axis) not in parts:
+                parts[value, axis] = lax.dynamic_slice_in_dim(
+                    read(value, None), *piece.on(value.shape[axis]), axis, allow_negative_indices=False
+                )
+            return parts[value, axis]
+
+        for operation, cut in self.steps:
+            results = _run_piece(operation, cut, [read(*operand) for operand in cut.of(operation)], piece)
+            parts.update(((value, cut.axis), x) for value, x in zip(operation.outputs, results, strict=True))
+        return [parts[value, cut.axis] for value, cut in zip(self.outputs, self.joins, strict=True)]
+
+
+def _empty_total(value: Value, cut: Cut) -> Any:
+    dtype, sharding = value.aval.dtype, value.aval.sharding
+    if cut.join and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        dtype = jnp.float32  # a long sum in 16 bits would stop growing
+    if not any(sharding.spec):
+        return jnp.zeros(value.shape, dtype)
+    with jax.sharding.use_abstract_mesh(sharding.mesh):  # outside its mesh, JAX 0.12 ignores the sharding
+        return jnp.zeros(value.shape, dtype, out_sharding=sharding)
+
+
+def _joined(piece: Piece, cut: Cut, total: Any, part: Any) -> Any:
+    if cut.axis is not None:
+        start, _ = piece.on(total.shape[cut.axis])
+        return lax.dynamic_update_slice_in_dim(total, part, start, cut.axis, allow_negative_indices=False)
+    part = part.astype(total.dtype)
+    return jnp.where(piece.start == 0, part, JOINS[str(cut.join)](total, part))
+
+
+def _run_piece(operation: Operation, cut: Cut, operands: Sequence[Any], piece: Piece) -> list[Any]:
     """The results of `operation` for one piece, from operands that are cut as `cut` says."""
     name, params, shape = operation.name, operation.params, list(operation.outputs[0].shape)
     if cut.is_positional and name not in ("iota", "random_bits"):
@@ -230,17 +324,3 @@ def _random_piece(operation: Operation, key: Any, shape: list[int], axis: int, s
         index = index * jnp.uint32(extent) + lax.broadcasted_iota("uint32", shape, each) + offset
     first, second = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(index), index)
     return (first ^ second).astype(whole.aval.dtype)
-
-
-def _counts_entries(operation: Operation) -> bool:
-    is_small = operation.params["bit_width"] <= 32 and math.prod(operation.outputs[0].shape) < 2**32
-    with operation.equation.ctx.manager:
-        return is_small and _is_threefry(operation.inputs[0]) and jax.threefry_partitionable.value
-
-
-def _is_threefry(value: Value) -> bool:
-    return str(getattr(value.aval, "dtype", "")) == "key<fry>"
-
-
-def _others(shape: Sequence[int], used: Sequence[Any]) -> list[int]:
-    return [axis for axis in range(len(shape)) if axis not in used]

@@ -16,13 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autoassign_jax.guard.call import Call, Trace
-from autoassign_jax.guard.graph import Graph, Program, Runnable, Value, fingerprint
-from autoassign_jax.guard.ladder import Unsuitable
-from autoassign_jax.guard.memory import Memory
-from autoassign_jax.guard.planning import first_limit, in_chunks
-from autoassign_jax.guard.room import device_of
-from autoassign_jax.guard.trees import is_array, to_host
+from autoassign_jax.guard.arrays import device_of, is_array, to_host
+from autoassign_jax.guard.attempts import Unsuitable
+from autoassign_jax.guard.call import Call, Outcome, Trace
+from autoassign_jax.guard.chunks import first_limit, in_chunks
+from autoassign_jax.guard.graph import Graph, Program, Runnable, Value
 
 _HARMLESS_BYTES = 2**20  # an intermediate that is no larger is never worth rounding
 # The seed and the size of the noise in each run. The truth lies between runs with opposite noise, and two
@@ -32,18 +30,18 @@ _REARRANGING = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "tr
 _BLOCK = 2**18  # the entries that are compared at a time
 
 
-def require_close(call: Call, leaves: list[Any], dtype: str, tolerance: float, memory: Memory) -> None:
-    """Raise `Unsuitable` unless `leaves`, from a run in `dtype`, are within `tolerance` of each witness."""
+def require_close(call: Call, outcome: Outcome, dtype: str, tolerance: float) -> None:
+    """Raise `Unsuitable` unless the `outcome` of a run in `dtype` is within `tolerance` of each witness."""
     trace = call.required_trace()
     arguments = trace.arguments(call.values)
     make = functools.partial(_witness, trace, dtype, device_of(arguments))
-    witness, is_noisy = memory.made(call, dtype, fingerprint(trace.traced.jaxpr), make)
+    witness, is_noisy = call.cached(dtype, trace.fingerprint, make)
     noisy = {leaf for leaf, noise in zip(trace.outputs, is_noisy, strict=True) if noise}
-    if len(leaves) != len(trace.outcome.leaves):
+    if not trace.matches(outcome):
         raise Unsuitable(f"its result has another structure in {dtype}")
     for seed, size in _RUNS if noisy else _RUNS[:1]:
         expected = trace.leaves_with(witness(np.uint32(seed), size, *arguments))
-        for index, (found, wanted) in enumerate(zip(leaves, expected, strict=True)):
+        for index, (found, wanted) in enumerate(zip(outcome.leaves, expected, strict=True)):
             objection = _objection(found, wanted, tolerance, is_noisy=index in noisy)
             if objection:
                 raise Unsuitable(f"in {dtype}, output {index} {objection}")
@@ -72,22 +70,22 @@ class _Rounding:
 
 def _witness(trace: Trace, dtype: str, device: Any) -> tuple[Program, list[bool]]:
     """The program, and for each of its outputs whether the noise reaches it."""
-    graph = Graph.of(trace.traced.jaxpr, constants_as_inputs=True)
+    graph = Graph.of(trace.program, constants_as_inputs=True)
     limit = first_limit(graph, device)
     steps = in_chunks(graph, limit)
 
     def is_rounded(value: Value) -> bool:
-        is_wide = (
-            value.nbytes > max(limit, _HARMLESS_BYTES)
-            and value.aval.dtype.itemsize > jnp.dtype(dtype).itemsize
-        )
-        return is_wide and jnp.issubdtype(value.aval.dtype, jnp.floating) and value not in graph.outputs
+        if value.nbytes <= max(limit, _HARMLESS_BYTES) or value in graph.outputs:
+            return False
+        own = value.aval.dtype
+        return jnp.issubdtype(own, jnp.floating) and own.itemsize > jnp.dtype(dtype).itemsize
 
     computing = [step for step in steps if getattr(step, "name", None) not in _REARRANGING]
     rounded = {value for step in computing for value in step.outputs if is_rounded(value)}
     noisy = set(rounded)
     for step in steps:
-        noisy.update(() if noisy.isdisjoint(step.inputs) else step.outputs)
+        if not noisy.isdisjoint(step.inputs):
+            noisy.update(step.outputs)
 
     def with_rounding(seed: Any, size: Any) -> Iterator[Runnable]:
         for index, step in enumerate(steps):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from autoassign_jax.guard.trees import wait, with_type
+from autoassign_jax.guard.arrays import wait, with_type
 
 # The calls that are opened, and the parameter that holds each one's body.
 _CALLS = {

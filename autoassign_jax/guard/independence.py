@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from autoassign_jax.guard.arrays import same
+from autoassign_jax.guard.attempts import Unsuitable
 from autoassign_jax.guard.call import Trace
 from autoassign_jax.guard.cuts import SUM, Cut, cuts_of
 from autoassign_jax.guard.graph import Graph, Operation, Value, bodies_in
-from autoassign_jax.guard.joining import Rule
-from autoassign_jax.guard.ladder import Unsuitable
-from autoassign_jax.guard.trees import same
+
+Rule = int | str | None  # how a result is joined: along an axis, as a "mean" or "sum", or not at all
 
 _DEPENDS_ON_LENGTH = "what it computes depends on the length of the batch, so pieces would be wrong"
 _SHAPE_PARAMS = frozenset({"shape", "new_sizes", "limit_indices", "slice_sizes", "length"})
@@ -46,6 +47,11 @@ class Term(NamedTuple):
     is_position: bool = False  # it depends on where a row is in the batch
     is_unknown: bool = False
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is just the piece's rows of the whole array."""
+        return self._replace(is_zero=False) == Term()
+
 
 _UNKNOWN = Term(is_unknown=True)
 _JOINED = {"mean": Term(-1, is_sum=True), "sum": Term(0, is_sum=True)}
@@ -53,7 +59,7 @@ _JOINED = {"mean": Term(-1, is_sum=True), "sum": Term(0, is_sum=True)}
 
 def proves_independent(whole: Trace, piece: Trace, share: float, rules: Sequence[Rule]) -> bool:
     """Whether pieces, joined by `rules`, are shown to give the whole. Raises `Unsuitable` if they do not."""
-    if (whole.outputs, len(whole.outcome.leaves)) != (piece.outputs, len(piece.outcome.leaves)):
+    if whole.outputs != piece.outputs or not whole.matches(piece.outcome):
         raise Unsuitable(_DEPENDS_ON_LENGTH)
     terms = _terms(whole.graph, piece.graph, Term(), share)
     row_axes = map(_row_axes, whole.graph.outputs, piece.graph.outputs)
@@ -70,8 +76,8 @@ def proves_independent(whole: Trace, piece: Trace, share: float, rules: Sequence
         if isinstance(rule, int) and (term != Term() or axes != [rule]):
             raise _rows_interact("a row's result depends on the other rows, or on their number")
     pairs = enumerate(zip(rules, whole.outcome.leaves, piece.outcome.leaves, strict=False))
-    others = [rule is None and same(*leaves) for leaf, (rule, *leaves) in pairs if leaf not in whole.outputs]
-    return all(others) and not any(term.is_unknown for term in terms)
+    statics = [rule is None and same(*leaves) for leaf, (rule, *leaves) in pairs if leaf not in whole.outputs]
+    return all(statics) and not any(term.is_unknown for term in terms)
 
 
 def _terms(whole: Graph, piece: Graph, given: Term, share: float) -> list[Term]:
@@ -147,7 +153,7 @@ def _through(operation: Operation, twin: Operation, terms: list[Term], share: fl
 
 def _through_bodies(operation: Operation, twin: Operation, terms: list[Term], share: float) -> Term:
     """Sums and factors are not followed through control flow, nor a loop over the rows that has a carry."""
-    given = Term() if all(term._replace(is_zero=False) == Term() for term in terms) else _UNKNOWN
+    given = Term() if all(term.is_plain for term in terms) else _UNKNOWN
     bodies = list(zip(operation.bodies(), twin.bodies(), strict=True))
     results = [term for pair in bodies for term in _terms(*pair, given, share)]
     if operation.params.get("length") != twin.params.get("length"):
@@ -156,7 +162,7 @@ def _through_bodies(operation: Operation, twin: Operation, terms: list[Term], sh
             raise _rows_interact("a scan carries a value from row to row")
     if any(term.is_position for term in [*terms, *results]):
         return Term(is_position=True)
-    return given if all(term._replace(is_zero=False) == Term() for term in results) else _UNKNOWN
+    return given if all(term.is_plain for term in results) else _UNKNOWN
 
 
 def _combined(operation: Operation, terms: list[Term]) -> Term:

@@ -1,27 +1,45 @@
-"""The options of `oom_guard`, and which arguments they refer to."""
+"""The options of `oom_guard`. A slip in them must show at once, not on the rare day when memory runs out."""
 
 import dataclasses
 import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self, TypedDict
 
 import jax
 
-from autoassign_jax.guard.classify import is_out_of_memory
-from autoassign_jax.guard.trees import flatten
+from autoassign_jax.guard.arrays import flatten
+from autoassign_jax.guard.attempts import is_out_of_memory
 
 Argument = int | str  # a position or a name
+Split = int | Sequence[Any] | Mapping[Any, Any] | None
 
 BOUND = "self"  # the name of whatever is bound to the function: a method's object, a partial's arguments
 REDUCTIONS = ("mean", "sum")
-Split = int | Sequence[Any] | Mapping[Any, Any] | None
+
+
+class Keywords(TypedDict, total=False):
+    """The options of `oom_guard`, for editors and type checkers."""
+
+    retry: bool
+    split: Split
+    out_axes: Any
+    chunks: bool
+    bfloat16: bool
+    tolerance: float | None
+    keep_precision: int | str | Sequence[int | str]
+    cpu: bool
+    host: Any
+    restore_dtype: bool
+    restore_device: bool
+    remember: bool
+    is_oom: Callable[[Exception], bool]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """See `oom_guard`."""
+    """Those of `oom_guard`, and one for callers that vouch for their own function."""
 
     retry: bool = True
     split: Split = None
@@ -36,7 +54,7 @@ class Options:
     restore_device: bool = True
     remember: bool = False
     is_oom: Callable[[Exception], bool] = is_out_of_memory
-    rows_are_independent: bool = False  # the package's own word, which spares `split` its checks
+    rows_are_independent: bool = False  # spares `split` its checks
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -50,53 +68,48 @@ class Options:
             raise TypeError(f"oom_guard: host must be a device, as jax.devices('cpu')[0], not {self.host!r}")
         if not callable(self.is_oom):
             raise TypeError(f"oom_guard: is_oom must be a function of the error, not {self.is_oom!r}")
-        for axis in flatten(self.split, lambda _: False)[0]:
+        for axis in flatten(self.split)[0]:
             if type(axis) is not int:
                 raise TypeError(f"oom_guard: split must hold axes (integers) or None, not {axis!r}")
-        for axis in flatten(self.out_axes, lambda _: False)[0]:
+        for axis in flatten(self.out_axes)[0]:
             if type(axis) is not int and not (isinstance(axis, str) and axis in REDUCTIONS):
                 raise TypeError(
                     f'oom_guard: out_axes must hold axes (integers), "mean", "sum" or None, not {axis!r}'
                 )
 
+    @property
+    def kept(self) -> Sequence[Argument]:
+        """The arguments that are never cast."""
+        return [self.keep_precision] if isinstance(self.keep_precision, int | str) else self.keep_precision
 
-class Arguments:
-    """Applies the options that pick arguments, whether those are passed by position or by name."""
-
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+    def for_function(self, fn: Callable[..., Any]) -> Self:
+        """These options, with each argument of `fn` that they pick under both its position and its name."""
         try:
-            parameters = list(inspect.signature(fn).parameters.values())
+            parameters = inspect.signature(fn).parameters.values()
         except ValueError:  # some compiled functions have no signature
-            parameters = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
-        self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        keep, split = options.keep_precision, options.split
-        self._kept = {keep} if isinstance(keep, int | str) else set(keep)
-        self._every_axis = split if isinstance(split, int) else None
-        self._axes: dict[Any, Any] = dict(split) if isinstance(split, Mapping) else {}
-        if isinstance(split, Sequence):
-            self._axes = dict(enumerate(split))
-        # A slip must show now, not on the rare day when memory runs out.
-        for argument in (*(self._kept - {BOUND}), *self._axes):
-            if not self._exists(argument, parameters):
-                names = ", ".join(p.name for p in parameters)
+            parameters = inspect.signature(lambda *args, **kwargs: None).parameters.values()
+        kinds = {each.kind for each in parameters}
+        positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        keyword_only = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
+
+        def aliases(argument: Argument) -> tuple[Argument, ...]:
+            for pair in enumerate(positional):
+                if argument in pair:
+                    return pair
+            if isinstance(argument, str):
+                exists = argument in keyword_only or inspect.Parameter.VAR_KEYWORD in kinds
+            else:
+                exists = argument >= 0 and inspect.Parameter.VAR_POSITIONAL in kinds
+            if not exists:
+                names = ", ".join(each.name for each in parameters)
                 raise ValueError(f"oom_guard: there is no argument {argument!r} among ({names})")
+            return (argument,)
 
-    def _exists(self, argument: Argument, parameters: list[inspect.Parameter]) -> bool:
-        if isinstance(argument, str):
-            return any(
-                p.kind == p.VAR_KEYWORD or (p.name == argument and p.kind != p.VAR_POSITIONAL)
-                for p in parameters
-            )
-        unlimited = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-        return argument >= 0 and (unlimited or argument < len(self._positional))
-
-    def _aliases(self, argument: Argument) -> tuple[Argument, ...]:
-        return next((pair for pair in enumerate(self._positional) if argument in pair), (argument,))
-
-    def keeps_precision(self, argument: Argument) -> bool:
-        return not self._kept.isdisjoint(self._aliases(argument))
-
-    def axes(self, argument: Argument) -> Any:
-        """The batch axis of `argument`, a pytree of them, or None."""
-        named = (self._axes[alias] for alias in self._aliases(argument) if alias in self._axes)
-        return next(named, self._every_axis)
+        kept: list[Argument] = []
+        for argument in self.kept:
+            is_bound = argument == BOUND and BOUND not in positional
+            kept += [BOUND] if is_bound else aliases(argument)
+        split = dict(enumerate(self.split)) if isinstance(self.split, Sequence) else self.split
+        if isinstance(split, Mapping):
+            split = {alias: axes for argument, axes in split.items() for alias in aliases(argument)}
+        return dataclasses.replace(self, keep_precision=kept, split=split)

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from autoassign_jax.guard import is_out_of_memory
-from autoassign_jax.guard.classify import summarize
+from autoassign_jax.guard.attempts import summarize
 from tests.guard.shortage import exhaust
 
 XlaError = jax.errors.JaxRuntimeError

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from autoassign_jax import OutOfMemoryError
-from autoassign_jax.guard import planning
+from autoassign_jax.guard import chunks
 from tests.guard.shortage import (
     expects_fallbacks,
     host,
@@ -29,7 +29,7 @@ WEIGHTS = [normal(16, 512) / 4, normal(512, 512) / 22, normal(512, 4) / 22]
 def _witness(request, monkeypatch):
     """Each test also runs as if no operation had a rule, so that the witness must round its large arrays."""
     if request.param == "with noise":
-        monkeypatch.setattr(planning, "cuts_of", lambda operation: None)
+        monkeypatch.setattr(chunks, "cuts_of", lambda operation: None)
 
 
 def error_of(got, want):

@@ -5,8 +5,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from autoassign_jax.guard import Fallback as Rung
 from autoassign_jax.guard import OutOfMemoryError, is_out_of_memory
-from autoassign_jax.guard.ladder import Rung, climb
+from autoassign_jax.guard import run_with_fallbacks as climb
 from tests.guard.shortage import exhaust, rungs_tried
 
 
@@ -17,7 +18,7 @@ def test_rungs_are_pulled_only_when_needed_and_each_is_announced():
         pytest.fail("pulled a rung too many")
 
     lines = []
-    result, report = climb(exhaust, rungs(), what="the step", notify=lines.append)
+    result, report = climb(exhaust, rungs(), what="the step", advice="", notify=lines.append)
     assert (result, report.rung, rungs_tried(report)) == (7, "b", ["plain", "a"])
     assert [line.split("; ")[-1] for line in lines] == ["retrying one way", "retrying another way"]
     assert all(line.startswith("the step ran out of memory") and "\n" not in line for line in lines)
@@ -32,7 +33,7 @@ def test_the_failed_attempts_buffers_are_freed_even_from_cycles():
         buffers.append(weakref.ref(cycle[0]))
         exhaust()
 
-    assert climb(first, [Rung("a", "", lambda: buffers[0]())], what="f", notify=print)[0] is None
+    assert climb(first, [Rung("a", "", lambda: buffers[0]())], what="f", advice="", notify=print)[0] is None
 
 
 def test_the_final_error_lists_the_attempts_and_is_chained_to_the_first():
@@ -48,5 +49,5 @@ def test_the_final_error_lists_the_attempts_and_is_chained_to_the_first():
 def test_one_process_of_several_never_retries(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     with pytest.raises(OutOfMemoryError, match="one process of several") as caught:
-        climb(exhaust, [Rung("a", "", lambda: 1)], what="f")
+        climb(exhaust, [Rung("a", "", lambda: 1)], what="f", advice="")
     assert rungs_tried(caught.value) == ["plain"]

@@ -8,7 +8,7 @@ from typing import get_type_hints
 import pytest
 
 from autoassign_jax.guard import oom_guard
-from autoassign_jax.guard.wrapper import Keywords
+from autoassign_jax.guard.options import Keywords
 
 PROGRAM = """\
 from typing import assert_type

@@ -1,26 +1,30 @@
-"""Taking arguments and results apart, and putting them together again.
-
-`jax.tree` would sort the keys of dicts, which a function that is not jitted can notice, refuses
-keys that cannot be sorted, and does not look inside bound methods or `functools.partial`.
-"""
+"""Arrays: finding them in containers, comparing and placing them, and asking whether there is room."""
 
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import primitives
+from jax.sharding import Sharding
 
 Rebuild = Callable[[Iterable[Any]], Any]
 IsLeaf = Callable[[Any], bool]
 
+_RESERVE = 32 * 2**20  # bytes for XLA's own working memory: it aborts the process if that does not fit
+_NEGLIGIBLE = 2**20
 
-def flatten(tree: Any, is_leaf: IsLeaf) -> tuple[list[Any], Rebuild]:
-    """The leaves, and a function from new leaves to a tree. Unchanged parts keep their identity."""
+
+def flatten(tree: Any, is_leaf: IsLeaf = lambda _: False) -> tuple[list[Any], Rebuild]:
+    """The leaves, and a function from new leaves to a tree. Unchanged parts keep their identity.
+
+    `jax.tree` would sort the keys of dicts, which a function that is not jitted can notice, refuses
+    keys that cannot be sorted, and does not look inside bound methods or `functools.partial`.
+    """
     leaves: list[Any] = []
 
     def visit(node: Any) -> Callable[[Iterator[Any]], Any]:
@@ -91,8 +95,8 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array)
 
 
-def is_among(objects: list[Any], leaf: Any) -> bool:
-    return any(leaf is other for other in objects)
+def identical(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def is_deleted(leaf: Any) -> bool:
@@ -108,12 +112,17 @@ def to_host(array: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(array) if is_key(array) else array)
 
 
+def committed_sharding(value: Any) -> Sharding | None:
+    """None for what JAX is free to move."""
+    return value.sharding if getattr(value, "committed", False) else None
+
+
 def abstract(array: Any) -> jax.ShapeDtypeStruct:
-    """The type of an array, deleted or not. Its sharding is None if JAX is free to move it."""
+    """The type of an array, deleted or not."""
     return jax.ShapeDtypeStruct(
         array.shape,
         jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True),
-        sharding=array.sharding if getattr(array, "committed", False) else None,
+        sharding=committed_sharding(array),
         weak_type=getattr(array, "weak_type", False),
     )
 
@@ -148,3 +157,44 @@ def wait(tree: Any) -> Any:
     # If it was a computation that failed, it raises again here.
     jax.block_until_ready([leaf for leaf in flatten(tree, is_array)[0] if not is_deleted(leaf)])
     return tree
+
+
+def put(array: jax.Array, sharding: Sharding | None) -> jax.Array:
+    """`device_put`. Without a sharding, to the default device and uncommitted, so free to move on."""
+    if sharding is not None:
+        return jax.device_put(array, sharding)
+    data = jax.device_put(to_host(array))
+    if is_key(array):
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    return with_type(data, abstract(array))
+
+
+def device_of(values: Iterable[Any]) -> Any:
+    """A device on which a call with these values runs."""
+    placed = next((value for value in values if getattr(value, "committed", False)), None)
+    if placed is not None:
+        return next(iter(placed.sharding.addressable_devices))
+    default = jax.default_device.value  # a device, a platform's name or None
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
+def bytes_needed(compiled: Any) -> int:
+    """What a compiled program takes on each device beside its inputs, by the compiler's analysis."""
+    analysis = compiled.memory_analysis()
+    if analysis is None:
+        return 0
+    return analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+
+
+def has_room(nbytes: int, device: Any) -> bool:
+    """Whether `device` can give `nbytes` more. True if it does not say, or if that is too little to ask."""
+    if nbytes < _NEGLIGIBLE:
+        return True
+    if device.platform != "cpu":
+        stats = device.memory_stats() or {}
+        return nbytes + _RESERVE <= stats.get("bytes_limit", np.inf) - stats.get("bytes_in_use", 0)
+    try:
+        np.empty(nbytes + _RESERVE, np.uint8)  # as XLA would ask for it; untouched pages cost nothing
+    except (MemoryError, ValueError):
+        return False
+    return True

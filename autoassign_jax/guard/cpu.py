@@ -1,4 +1,4 @@
-"""The CPU rung, and putting results where the plain call would have left them."""
+"""The CPU fallback: the call at full precision on the host, with its results moved back."""
 
 import re
 from typing import Any
@@ -7,20 +7,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from autoassign_jax.guard.call import Call, Outcome
-from autoassign_jax.guard.classify import summarize
-from autoassign_jax.guard.ladder import Unsuitable
-from autoassign_jax.guard.trees import abstract, is_key, same, wait, with_type
+from autoassign_jax.guard.arrays import committed_sharding, put, same, wait
+from autoassign_jax.guard.attempts import Unsuitable, summarize
+from autoassign_jax.guard.call import Call
 
 _PINNED = re.compile(r"incompatible devices|compiled for|does not match the (sharding|device)", re.IGNORECASE)
 _NO_CPU_KERNEL = re.compile(r"platform '?(cpu|host)|CPU backend", re.IGNORECASE)
 
 
-def on_host(call: Call, host: Any, *, restore: bool) -> Any:
-    """Run `call` at full precision on `host`, or on the CPU if that is None."""
-    host = host or _cpu()
+def run_on_cpu(call: Call) -> Any:
+    """Run `call` at full precision on the CPU, or on the device of the option `host`."""
+    host = call.options.host or _cpu()
     mesh = jax.sharding.get_mesh()
-    if mesh.size > 1 and call.trace and "shard_map" in str(call.trace.traced.jaxpr):
+    if mesh.size > 1 and call.trace and "shard_map" in str(call.trace.program):
         raise Unsuitable("it uses shard_map, whose result depends on the number of devices")
 
     def shrink(mesh: Any) -> Mesh:
@@ -52,21 +51,15 @@ def on_host(call: Call, host: Any, *, restore: bool) -> Any:
             raise Unsuitable(summarize(error)) from None
         raise
     leaves = list(outcome.leaves)
-    for index, sharding in enumerate(compiled_shardings(call, outcome)):
+    for index, sharding in enumerate(call.shardings(outcome)):
         if index in outcome.replaces:  # an NNX variable stays where it is, and is not copied if unchanged
             old = call.values[outcome.replaces[index]]
             is_same = same(old, leaves[index])
             leaves[index] = old if is_same else bring_back(leaves[index], committed_sharding(old))
-        elif restore or index >= outcome.count:
+        elif call.options.restore_device or index >= outcome.count:
             leaves[index] = bring_back(leaves[index], sharding)
     call.snapshot.conform_updates(lambda new, old: bring_back(new, committed_sharding(old)))
     return call.finish(outcome, leaves)
-
-
-def is_sharded(call: Call) -> bool:
-    return not jax.sharding.get_mesh().empty or any(
-        isinstance(value, jax.Array) and len(value.sharding.device_set) > 1 for value in call.values
-    )
 
 
 def _cpu() -> Any:
@@ -74,28 +67,6 @@ def _cpu() -> Any:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         raise Unsuitable("JAX has no CPU backend; add it to JAX_PLATFORMS, as in cuda,cpu") from None
-
-
-def committed_sharding(value: Any) -> Sharding | None:
-    return abstract(value).sharding if isinstance(value, jax.Array) else None
-
-
-def compiled_shardings(call: Call, outcome: Outcome) -> list[Sharding | None]:
-    """Those that the plain call gives the leaves; None where it is not sharded, or they are unknown."""
-    trace = call.trace
-    named = (
-        [x for each in trace.traced.jaxpr.eqns for x in each.params.get("out_shardings", ())] if trace else []
-    )
-    is_placed = is_sharded(call) or any(isinstance(each, Sharding) for each in named)
-    compiled = trace.compiled if trace and is_placed else None
-    return call.expected(outcome, compiled.output_shardings) if compiled else [None] * len(outcome.leaves)
-
-
-def resharded(leaves: list[Any], shardings: list[Sharding | None]) -> list[Any]:
-    return [
-        jax.device_put(leaf, sharding) if sharding and isinstance(leaf, jax.Array) else leaf
-        for leaf, sharding in zip(leaves, shardings, strict=True)
-    ]
 
 
 def _likely_sharding(call: Call, array: jax.Array) -> Sharding | None:
@@ -110,14 +81,3 @@ def _likely_sharding(call: Call, array: jax.Array) -> Sharding | None:
     if inputs and isinstance(inputs[0].sharding, NamedSharding):
         return NamedSharding(inputs[0].sharding.mesh, PartitionSpec())
     return inputs[0].sharding if inputs else None
-
-
-def put(array: jax.Array, sharding: Sharding | None) -> jax.Array:
-    """`device_put`. Without a sharding, to the default device and uncommitted, so free to move on."""
-    if sharding is not None:
-        return jax.device_put(array, sharding)
-    if is_key(array):
-        return jax.random.wrap_key_data(
-            put(jax.random.key_data(array), None), impl=jax.random.key_impl(array)
-        )
-    return with_type(jax.device_put(np.asarray(array)), abstract(array))
