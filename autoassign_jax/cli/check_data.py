@@ -17,7 +17,7 @@ from autoassign_jax.files import cache_directory
 
 if TYPE_CHECKING:
     from autoassign_jax.data.dataset import Sample
-    from autoassign_jax.data.survey import Survey
+    from autoassign_jax.formats.survey import Survey
 
 logger = logging.getLogger(__name__)
 
@@ -54,9 +54,9 @@ def main(argv: Sequence[str]) -> int:
     arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign check-data")
 
     from autoassign_jax.config.files import load_config
-    from autoassign_jax.data.formats.detect import detect
     from autoassign_jax.data.problems import printable, summarize
-    from autoassign_jax.data.survey import survey
+    from autoassign_jax.formats.detect import detect
+    from autoassign_jax.formats.survey import survey
 
     config = load_config(arguments.config)
     catalog = detect(arguments.path, arguments.images, arguments.box_format or config.data.box_format)

@@ -1,24 +1,63 @@
-"""What is wrong with a data set, found before training starts. `check-data` prints the same."""
+"""What is wrong with a data set's images, boxes and classes. Training and `check-data` look for the same.
+
+Every image file is decoded once. The good ones are remembered in the cache folder, and decoded again only
+when they change.
+"""
 
 import collections
+import contextlib
 import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Self
 
+import cv2
+import msgspec
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from autoassign_jax.config.data import ResizeConfig
+from autoassign_jax.config.data import DataConfig, ResizeConfig
 from autoassign_jax.config.training import Config
-from autoassign_jax.data.copies import candidates, is_near_copy, is_same_picture, roboflow_source
-from autoassign_jax.data.dataset import Dataset, Sample, file_of, path_of
-from autoassign_jax.data.formats.splits import split_of_name
-from autoassign_jax.data.problems import Problems
+from autoassign_jax.data.dataset import (
+    THUMBNAIL,
+    Dataset,
+    ImageRecord,
+    Look,
+    Sample,
+    file_of,
+    is_background,
+    is_target,
+    path_of,
+)
+from autoassign_jax.data.holdout import check_copies  # TEMPORARY  # noqa: F401
+from autoassign_jax.data.images import REMARKS, ImageFile, ImageMemoryError, cause_of
+from autoassign_jax.data.prefetch import prefetched, usable_cores
+from autoassign_jax.data.problems import Problems, printable
 from autoassign_jax.data.resize import scale_in_prediction, scaled_size
-from autoassign_jax.data.scan import scan_images
+from autoassign_jax.errors import InputError, require
+from autoassign_jax.files import cache_directory, write_text
+from autoassign_jax.progress import progress_bar
 
 _MAX_UNREADABLE_SHARE = 0.1
 """More than this means a wrong folder or a broken copy, not a stray file."""
 _EDGE_TOLERANCE = 0.01
 """In pixels: the rounding of fractions in a label file."""
+_MAX_THREADS = 8
+_PIXELS_AT_ONCE = 200_000_000
+"""Fewer threads decode large photos, each of which takes several bytes a pixel."""
+
+
+# Images
+
+
+class _Verdict(msgspec.Struct, array_like=True):
+    """What decoding one file showed."""
+
+    fingerprint: str = ""
+    thumbnail: bytes = b""
+    remarks: list[str] = []
+    fault: str = ""
 
 
 def readable_images(dataset: Dataset, problems: Problems, *, name: str) -> Dataset:
@@ -36,52 +75,203 @@ def readable_images(dataset: Dataset, problems: Problems, *, name: str) -> Datas
     return usable
 
 
+def scan_images(dataset: Dataset, problems: Problems) -> Dataset:
+    """The samples whose images can be read, each with its `look`. What is wrong is added to `problems`."""
+    verdicts = _verdicts(list(dict.fromkeys(filter(None, map(file_of, dataset)))))
+    kept, seen = [], set()
+    for sample in dataset:
+        if isinstance(sample.read_image, ImageRecord):  # it was checked when it was indexed
+            kept.append(sample)
+            continue
+        file, path = file_of(sample), path_of(sample)
+        verdict = verdicts[file] if file else _judge(sample)
+        if verdict.fault:
+            problems.warn("unreadable image", path, "", verdict.fault)
+            continue
+        for remark in verdict.remarks:
+            problems.warn(remark, path, "", REMARKS[remark])
+        if file and path in seen:
+            message = "It is used once per entry, each time with that entry's boxes. Merge the entries."
+            problems.warn("repeated image", path, "", message)
+        seen.add(path)
+        kept.append(dataclasses.replace(sample, look=Look(verdict.fingerprint, verdict.thumbnail)))
+    return dataclasses.replace(dataset, samples=kept)
+
+
+def _verdicts(files: Sequence[ImageFile]) -> dict[ImageFile, _Verdict]:
+    """The verdict on each file. A good file is read only once."""
+    if not files:
+        return {}
+    cache = cache_directory() / "scanned-images" / f"{_digest(min(file.path for file in files))}.json"
+    known = {}
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+        known = msgspec.json.decode(cache.read_bytes(), type=dict[str, _Verdict])
+    stamps = {file: _stamp(file) for file in files}
+    verdicts = {file: known[stamp] for file, stamp in stamps.items() if stamp in known}
+    new = [file for file in files if file not in verdicts]
+    if new:
+        try:
+            verdicts.update(zip(new, _judge_all(new), strict=True))
+        finally:  # also on Ctrl-C, so that a long check resumes
+            good = {stamps[file]: verdict for file, verdict in verdicts.items() if not verdict.fault}
+            with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+                write_text(cache, msgspec.json.encode(good).decode())
+    return verdicts
+
+
+def _judge_all(files: Sequence[ImageFile]) -> Iterator[_Verdict]:
+    largest = max(file.height * file.width for file in files)
+    threads = min(_MAX_THREADS, usable_cores(), max(1, _PIXELS_AT_ONCE // largest))
+    with (
+        progress_bar("Checking images", len(files)) as update,
+        contextlib.closing(prefetched(_judge, files, workers=threads)) as verdicts,
+    ):
+        for verdict in verdicts:
+            update(advance=1)
+            yield verdict
+
+
+def _judge(image: ImageFile | Sample) -> _Verdict:
+    try:
+        pixels, remarks = image.read() if isinstance(image, ImageFile) else (image.image, [])
+    except ImageMemoryError:  # leaving it out would make the training set depend on the machine
+        raise
+    except InputError as error:
+        return _Verdict(fault=cause_of(error, image.path if isinstance(image, ImageFile) else image.name))
+    pixels = np.ascontiguousarray(pixels)
+    small = cv2.resize(pixels, (THUMBNAIL, THUMBNAIL), interpolation=cv2.INTER_AREA)
+    fingerprint = _digest((pixels.shape, hashlib.sha256(pixels.data).digest()))
+    return _Verdict(fingerprint, cv2.cvtColor(small, cv2.COLOR_RGB2GRAY).tobytes(), remarks)
+
+
+def _stamp(file: ImageFile) -> str:
+    try:
+        status = os.stat(file.path)  # noqa: PTH116 (Path costs more than the call)
+    except (OSError, ValueError):  # a name may hold a NUL
+        return ""
+    return _digest((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:20]
+
+
+def training_subset(dataset: Dataset, config: DataConfig, notes: list[str]) -> Dataset:
+    """The images to train on. What is left out goes into `notes`, or if that is all, into an `InputError`."""
+    kept, left_out = [], collections.defaultdict(list)
+    for index, sample in enumerate(dataset):
+        if min(sample.height, sample.width) < config.min_image_size:
+            left_out[f"with a side under {config.min_image_size} pixels (data.min_image_size)"].append(sample)
+        elif is_target(sample).any() or (is_background(sample) and config.keep_empty_images):
+            kept.append(index)
+        elif is_background(sample):
+            left_out["without boxes (data.keep_empty_images is off)"].append(sample)
+        else:
+            left_out["unlabelled, or without a usable box"].append(sample)
+    reasons = "; ".join(
+        f"{len(samples):,} {reason}, such as {printable(samples[0].name)}"
+        for reason, samples in left_out.items()
+    )
+    require(kept, f"There is no image to train on: the training set has {reasons or 'no images'}.")
+    if reasons:
+        notes.append(f"Training on {len(kept):,} of {len(dataset):,} images, leaving out {reasons}.")
+    return dataset.select(kept)
+
+
+# Boxes and classes
+
+
+@dataclasses.dataclass(frozen=True)
+class BoxTable:
+    """All the boxes of a data set in flat arrays, so that COCO's 860,000 are checked at once."""
+
+    sample: Int[np.ndarray, " boxes"]
+    """The position of each box's sample in the data set."""
+    labels: Int[np.ndarray, " boxes"]
+    crowd: Bool[np.ndarray, " boxes"]
+    annotated: Float[np.ndarray, "boxes 4"]
+    clipped: Float[np.ndarray, "boxes 4"]
+    resized: Float[np.ndarray, "boxes 4"]
+    """Clipped, in the pixels that the network sees."""
+
+    @classmethod
+    def of(cls, dataset: Dataset, config: ResizeConfig, tile: int | None = None) -> Self:
+        owners = np.arange(len(dataset)).repeat(np.array([len(sample.boxes) for sample in dataset], int))
+
+        def far_corners(sizes: Sequence[tuple[int, int]]) -> Int[np.ndarray, "boxes 4"]:
+            return np.array(sizes, int).reshape(-1, 2)[owners][:, [1, 0, 1, 0]]
+
+        sizes = [(sample.height, sample.width) for sample in dataset]
+        old = far_corners(sizes)
+        new = far_corners([scaled_size(size, scale_in_prediction(size, config, tile)) for size in sizes])
+        boxes = np.concatenate([np.zeros((0, 4)), *(sample.boxes for sample in dataset)])
+        labels = np.concatenate([np.zeros(0, int), *(sample.labels for sample in dataset)])
+        crowd = np.concatenate([np.zeros(0, bool), *(sample.crowd for sample in dataset)])
+        clipped = boxes.clip(0, old)
+        return cls(owners, labels, crowd, boxes, clipped, clipped * new / old)
+
+    def is_too_small(self, stride: int) -> Bool[np.ndarray, " boxes"]:
+        """Which boxes hold none of the points that lie `stride` apart. A point on an edge is outside."""
+        next_point = (self.resized[:, :2] // stride + 1) * stride
+        return _has_area(self.clipped) & ~self.crowd & ~(next_point < self.resized[:, 2:]).all(axis=1)
+
+    def is_repeat(self) -> Bool[np.ndarray, " boxes"]:
+        """Which boxes equal an earlier one of their image."""
+        rows = np.column_stack([self.annotated, self.labels, self.sample])
+        order = np.lexsort(rows.T)
+        repeats = np.zeros(len(rows), bool)
+        repeats[order[1:]] = (np.diff(rows[order], axis=0) == 0).all(axis=1)
+        return repeats
+
+
 def check_boxes(
     dataset: Dataset, config: Config, problems: Problems, *, name: str, is_training: bool
 ) -> None:
     """Add to `problems` what is wrong with the boxes, for a config whose choices are made."""
-    learns_tiny_boxes = config.loss.force_topk or config.decode.tile
-    stride = None if learns_tiny_boxes else config.model.strides[0]
-    if not _check_boxes(dataset, config.data.resize, stride, problems):
+    table = BoxTable.of(dataset, config.data.resize)
+    is_inside = _has_area(table.clipped)
+    if is_inside.any() and table.annotated.max() <= 1 + _EDGE_TOLERANCE:
+        message = "Every box lies within the first pixel. Multiply the coordinates by the image's size."
+        problems.error("boxes as fractions", *_place(dataset[int(table.sample[0])], 0), message)
+        return
+    for kind, is_found, message in _box_faults(table, config):
+        owners = table.sample[is_found]
+        boxes = np.flatnonzero(is_found) - np.searchsorted(table.sample, owners)
+        for owner, box in zip(owners.tolist(), boxes.tolist(), strict=True):
+            problems.warn(kind, *_place(dataset[owner], box), message)
+    if not (is_inside & ~table.crowd).any():
         report = problems.error if is_training else problems.warn
         report("no boxes", name, "", "No image has a usable box. Check that the labels were exported.")
 
 
-def check_copies(first: Dataset, second: Dataset, problems: Problems, *, names: tuple[str, str]) -> Dataset:
-    """`first` without the images that `second` has too. These, and near-copies, are added to `problems`."""
-    is_trained = split_of_name(names[0]) in ("train", "trainval")
-    fate = "Training leaves it out." if is_trained else "That flatters the AP."
-    by_source = {roboflow_source(sample): sample for sample in second}
-    similar, kept = candidates(first, second), []
-    for at, sample in enumerate(first):
-        copies = [second[x] for x in similar.get(at, ()) if is_near_copy(sample, second[x])]
-        twin = next((copy for copy in copies if is_same_picture(sample, copy)), None)
-        if twin is None:
-            kept.append(at)
-        source = roboflow_source(sample)
-        if source and source in by_source and _has_same_classes(sample, by_source[source]):
-            copies.append(by_source[source])  # a crop or a shear, which only its name gives away
-        if twin and file_of(sample) and path_of(twin) == path_of(sample):
-            message = f"{fate} Keep it in one split."
-            problems.warn(
-                "same image in two splits", path_of(sample), f"in {names[0]} and {names[1]}", message
-            )
-        elif twin:
-            entry = f"in {names[1]}, and {path_of(sample)} in {names[0]}"
-            message = f"Both are the same picture. {fate} Keep it in one split."
-            problems.warn("same image in two splits", path_of(twin), entry, message)
-        elif copies:
-            entry = f"in {names[0]}, and {', '.join(dict.fromkeys(map(path_of, copies)))} in {names[1]}"
-            message = (
-                "They show the same objects in the same scene, which flatters the AP. Keep them in one split."
-            )
-            problems.warn("near-copies in two splits", path_of(sample), entry, message)
-    return first if len(kept) == len(first) else first.select(kept)
+def _box_faults(table: BoxTable, config: Config) -> Iterator[tuple[str, Bool[np.ndarray, " boxes"], str]]:
+    """Each kind of fault, the boxes that have it, and its message."""
+    has_area, is_inside = _has_area(table.annotated), _has_area(table.clipped)
+    is_cut = (abs(table.annotated - table.clipped) > _EDGE_TOLERANCE).any(axis=1)
+    yield "empty box", ~has_area, "Its width or height is zero, so training leaves it out."
+    yield "box outside its image", has_area & ~is_inside, "Training leaves it out. Check the image's size."
+    yield "box past the edge", is_inside & is_cut, "Training cuts it at the edge of the image."
+    yield "repeated box", table.is_repeat(), "The image has the same box twice. Delete one."
+    learns_tiny_boxes = config.loss.force_topk or config.decode.tile
+    if not learns_tiny_boxes:
+        resize, stride = config.data.resize, config.model.strides[0]
+        message = (
+            f"In an image scaled to fit {resize.short_side}x{resize.long_side} it holds none of the points, "
+            f"{stride} pixels apart, that AutoAssign learns from. Raise --data.resize.short-side and "
+            "--data.resize.long-side, or train with --loss.force-topk, as the config finetune_auto does."
+        )
+        yield "box too small", table.is_too_small(stride), message
 
 
-def _has_same_classes(first: Sample, second: Sample) -> bool:
-    """Unrelated uploads to Roboflow often have one name, such as image.jpg."""
-    return collections.Counter(first.labels.tolist()) == collections.Counter(second.labels.tolist())
+def _has_area(boxes: Float[np.ndarray, "boxes 4"]) -> Bool[np.ndarray, " boxes"]:
+    return (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
+
+
+def _place(sample: Sample, box: int) -> tuple[str, str]:
+    """The file and the entry of a sample's box."""
+    if sample.origin is None:
+        return sample.name, f"box {box + 1}"
+    return sample.origin.file, f"{sample.origin.noun} {sample.origin.entries[box]} ({sample.name})"
 
 
 def check_classes(train: Dataset, val: Dataset, problems: Problems) -> None:
@@ -100,86 +290,3 @@ def boxes_per_class(dataset: Dataset) -> dict[str, int]:
     """The number of annotated boxes of each class that has any."""
     counts = np.bincount(np.concatenate([np.zeros(0, int), *(sample.labels for sample in dataset)]))
     return {dataset.class_names[label]: int(counts[label]) for label in np.flatnonzero(counts)}
-
-
-@dataclasses.dataclass(frozen=True)
-class BoxTable:
-    """All the boxes of a data set in flat arrays, so that COCO's 860,000 are checked at once."""
-
-    sample: np.ndarray
-    first: np.ndarray
-    """The row at which each sample's boxes start."""
-    labels: np.ndarray
-    crowd: np.ndarray
-    annotated: Float[np.ndarray, "boxes 4"]
-    clipped: Float[np.ndarray, "boxes 4"]
-    resized: Float[np.ndarray, "boxes 4"]
-    """Clipped, in the pixels that the network sees."""
-
-    @classmethod
-    def of(cls, dataset: Dataset, config: ResizeConfig, tile: int | None = None) -> "BoxTable":
-        counts = np.array([len(sample.boxes) for sample in dataset], int)
-        owner = np.arange(len(dataset)).repeat(counts)
-        shapes = [(sample.height, sample.width) for sample in dataset]
-        sizes = [(*x, *scaled_size(x, scale_in_prediction(x, config, tile))) for x in shapes]
-        table = np.array(sizes, int).reshape(-1, 4)[owner]
-        size, new_size = table[:, [1, 0, 1, 0]], table[:, [3, 2, 3, 2]]
-        boxes = np.concatenate([np.zeros((0, 4)), *(sample.boxes for sample in dataset)])
-        labels = np.concatenate([np.zeros(0, int), *(sample.labels for sample in dataset)])
-        crowd = np.concatenate([np.zeros(0, bool), *(sample.crowd for sample in dataset)])
-        clipped = boxes.clip(0, size)
-        return cls(owner, counts.cumsum() - counts, labels, crowd, boxes, clipped, clipped * new_size / size)
-
-    def is_too_small(self, stride: int) -> Bool[np.ndarray, " boxes"]:
-        """Which boxes hold none of the points that lie `stride` apart. A point on an edge is outside."""
-        next_point = (self.resized[:, :2] // stride + 1) * stride
-        return _has_area(self.clipped) & ~self.crowd & ~(next_point < self.resized[:, 2:]).all(axis=1)
-
-
-def _check_boxes(dataset: Dataset, config: ResizeConfig, stride: int | None, problems: Problems) -> bool:
-    """Add each box's problems, and say whether any box has an area inside its image."""
-    table = BoxTable.of(dataset, config)
-    has_area, is_inside = _has_area(table.annotated), _has_area(table.clipped)
-    if is_inside.any() and table.annotated.max() <= 1 + _EDGE_TOLERANCE:
-        message = "Every box lies within the first pixel. Multiply the coordinates by the image's size."
-        problems.error("boxes as fractions", *_place(dataset[int(table.sample[0])], 0), message)
-        return True
-    is_cut = (abs(table.annotated - table.clipped) > _EDGE_TOLERANCE).any(axis=1)
-    findings = {
-        "empty box": (~has_area, "Its width or height is zero, so training leaves it out."),
-        "box outside its image": (has_area & ~is_inside, "Training leaves it out. Check the image's size."),
-        "box past the edge": (is_inside & is_cut, "Training cuts it at the edge of the image."),
-        "repeated box": (_is_repeat(table), "The image has the same box twice. Delete one."),
-        "box too small": (
-            table.is_too_small(stride) if stride else np.zeros_like(is_inside),
-            f"In an image scaled to fit {config.short_side}x{config.long_side} it holds none of the points, "
-            f"{stride} pixels apart, that AutoAssign learns from. Raise --data.resize.short-side and "
-            "--data.resize.long-side, or train with --loss.force-topk, as the config finetune_auto does.",
-        ),
-    }
-    for kind, (found, message) in findings.items():
-        owners = table.sample[found]
-        for owner, box in zip(
-            owners.tolist(), (np.flatnonzero(found) - table.first[owners]).tolist(), strict=True
-        ):
-            problems.warn(kind, *_place(dataset.samples[owner], box), message)
-    return bool((is_inside & ~table.crowd).any())
-
-
-def _has_area(boxes: Float[np.ndarray, "boxes 4"]) -> Bool[np.ndarray, " boxes"]:
-    return (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
-
-
-def _is_repeat(table: BoxTable) -> Bool[np.ndarray, " boxes"]:
-    rows = np.column_stack([table.annotated, table.labels, table.sample])
-    order = np.lexsort(rows.T)
-    repeats = np.zeros(len(rows), bool)
-    repeats[order[1:]] = (np.diff(rows[order], axis=0) == 0).all(axis=1)
-    return repeats
-
-
-def _place(sample: Sample, box: int) -> tuple[str, str]:
-    """The file and the entry of a sample's box."""
-    if sample.origin is None:
-        return sample.name, f"box {box + 1}"
-    return sample.origin.file, f"{sample.origin.noun} {sample.origin.entries[box]} ({sample.name})"

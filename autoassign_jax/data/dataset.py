@@ -1,20 +1,23 @@
-"""What every reader returns: a sequence of samples, and the problems found on the way."""
+"""The data set that every reader returns: a sequence of samples, each an image with its boxes."""
 
 import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Literal, NamedTuple, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt8
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from autoassign_jax.data.arrays import ImageLike, as_boxes, as_rgb
-from autoassign_jax.data.images import ImageFile, image_size
+from autoassign_jax.data.images import ImageFile, ImageLike, as_rgb, image_size
+from autoassign_jax.data.pixels import Pixels
+from autoassign_jax.data.problems import Problem
 from autoassign_jax.errors import InputError, require
 
+MIN_BOX_SIDE = 0.999
+"""One pixel, less the rounding of boxes that were stored as fractions of the image."""
 THUMBNAIL = 16
 
 
@@ -81,7 +84,7 @@ class Sample:
     labels: Int[np.ndarray, " boxes"]
     crowd: Bool[np.ndarray, " boxes"]
     areas: Float[np.ndarray, " boxes"]
-    read_image: Callable[[], UInt8[np.ndarray, "height width 3"]] = dataclasses.field(repr=False)
+    read_image: Callable[[], Pixels] = dataclasses.field(repr=False)
     origin: Origin | None = dataclasses.field(default=None, repr=False)
     absent_labels: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
     partial_labels: tuple[int, ...] = dataclasses.field(default=(), repr=False)
@@ -90,7 +93,7 @@ class Sample:
     ignored_regions: tuple[tuple[float, ...], ...] = dataclasses.field(default=(), repr=False)
 
     @property
-    def image(self) -> UInt8[np.ndarray, "height width 3"]:
+    def image(self) -> Pixels:
         """The RGB pixels, decoded anew each time. Raises `InputError` if they cannot be read."""
         return self.read_image()
 
@@ -112,16 +115,21 @@ def path_of(sample: Sample) -> str:
     return file.path if file else sample.name
 
 
-@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
-class Problem:
-    """Something wrong with a data set. An error stops training; a warning does not."""
+def is_target(sample: Sample) -> Bool[np.ndarray, " boxes"]:
+    """The boxes that mmdetection trains on: no crowd, a pixel or more each way, and touching the image."""
+    low, high = sample.boxes[:, :2], sample.boxes[:, 2:]
+    usable = (high - low >= MIN_BOX_SIDE) & (high > 0) & (low < (sample.width, sample.height))
+    return usable[:, 0] & usable[:, 1] & (sample.areas > 0) & ~sample.crowd
 
-    severity: Literal["error", "warning"]
-    kind: str
-    file: str
-    entry: str
-    message: str
-    """What is wrong, what is done about it, and how to fix it."""
+
+def is_labelled(sample: Sample) -> bool:
+    """Whether the sample's boxes, even if there are none, say what it shows."""
+    return bool(len(sample.labels)) or not sample.is_unlabelled
+
+
+def is_background(sample: Sample) -> bool:
+    """Whether the labels say that there is no object. In a federated set they say so of some classes only."""
+    return not (len(sample.labels) or sample.is_unlabelled or sample.absent_labels is not None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -219,8 +227,47 @@ class Dataset(Sequence[Sample]):
         return dataclasses.replace(self, samples=[self.samples[i] for i in indices])
 
 
+def has_targets(dataset: Dataset) -> bool:
+    return any(is_target(sample).any() for sample in dataset)
+
+
+def with_classes(dataset: Dataset, names: Sequence[str]) -> Dataset:
+    """`dataset` with the boxes of these classes alone. The classes keep their order and their ids."""
+    unknown = [name for name in names if name not in dataset.class_names]
+    require(
+        not unknown,
+        f"data.classes names {', '.join(map(repr, unknown))}, which the data set does not have. Its classes "
+        f"are {', '.join(map(repr, dataset.class_names))}.",
+    )
+    kept = [label for label, name in enumerate(dataset.class_names) if name in names]
+    return dataclasses.replace(
+        dataset,
+        samples=[_with_labels(sample, kept) for sample in dataset],
+        class_names=tuple(dataset.class_names[label] for label in kept),
+        category_ids=tuple(dataset.category_ids[label] for label in kept),
+    )
+
+
+def _with_labels(sample: Sample, kept: list[int]) -> Sample:
+    def renumbered(labels: Sequence[int]) -> tuple[int, ...]:
+        return tuple(kept.index(label) for label in labels if label in kept)
+
+    rows = np.flatnonzero(np.isin(sample.labels, kept))
+    origin = sample.origin
+    return dataclasses.replace(
+        sample,
+        boxes=sample.boxes[rows],
+        labels=np.searchsorted(kept, sample.labels[rows]).astype(sample.labels.dtype),
+        crowd=sample.crowd[rows],
+        areas=sample.areas[rows],
+        origin=origin and dataclasses.replace(origin, entries=[origin.entries[row] for row in rows.tolist()]),
+        absent_labels=sample.absent_labels and renumbered(sample.absent_labels),
+        partial_labels=renumbered(sample.partial_labels),
+    )
+
+
 def _sample(index: int, image: ImageLike, boxes: ArrayLike, labels: ArrayLike, classes: int) -> Sample:
-    read_image: Callable[[], np.ndarray]
+    read_image: Callable[[], Pixels]
     try:
         if isinstance(image, str | os.PathLike):
             name, path = str(image), Path(image).expanduser()
@@ -241,6 +288,48 @@ def _sample(index: int, image: ImageLike, boxes: ArrayLike, labels: ArrayLike, c
         boxes=corners,
         labels=indices,
         crowd=np.zeros(len(indices), bool),
-        areas=(corners[:, 2:] - corners[:, :2]).prod(axis=1),
+        areas=areas(corners),
         read_image=read_image,
     )
+
+
+def as_boxes(
+    boxes: Any, labels: Any, classes: int
+) -> tuple[Float[np.ndarray, "boxes 4"], Int[np.ndarray, " boxes"]]:
+    """Copies of one image's boxes and labels. Raises `InputError` for what would be misread."""
+    try:
+        corners, indices = np.array(boxes, np.float64), np.array(labels, np.float64)
+    except (TypeError, ValueError):
+        raise InputError("Boxes must be rows of four numbers, and labels indices into class_names.") from None
+    corners = corners if corners.size else corners.reshape(0, 4)
+    require(
+        corners.ndim == 2 and corners.shape[1] == 4 and indices.shape == corners.shape[:1],
+        f"Boxes and labels must have the shapes (n, 4) and (n,), not {corners.shape} and {indices.shape}.",
+    )
+    is_sound = np.isfinite(corners).all(axis=1) & (corners[:, 2:] >= corners[:, :2]).all(axis=1)
+    if not is_sound.all():
+        raise InputError(
+            f"The box {corners[~is_sound][0].tolist()} is not x1, y1, x2, y2 with x1 <= x2 and y1 <= y2. "
+            "If it holds a width and a height, add x1 and y1 to them."
+        )
+    is_class = (indices >= 0) & (indices < classes) & (indices == indices.round())
+    if not is_class.all():
+        raise InputError(
+            f"The label {indices[~is_class][0]:g} is no class. Labels are indices into class_names, from "
+            f"0 to {classes - 1}."
+        )
+    return corners, indices.astype(np.int32)
+
+
+def areas(boxes: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, " boxes"]:
+    """In NumPy, so that reading data needs no JAX. `autoassign_jax.boxes` serves compiled code."""
+    return (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+
+
+def shared_areas(
+    boxes: Float[np.ndarray, "n 4"], others: Float[np.ndarray, "m 4"]
+) -> Float[np.ndarray, "n m"]:
+    """The area of the intersection of each pair."""
+    low = np.maximum(boxes[:, None, :2], others[:, :2])
+    high = np.minimum(boxes[:, None, 2:], others[:, 2:])
+    return (high - low).clip(0).prod(axis=2)

@@ -1,18 +1,18 @@
 """Arrays and PIL images of any depth and any channels, turned into 8-bit RGB."""
 
-import logging
 from collections.abc import Iterator
 
 import cv2
 import numpy as np
 from jaxtyping import UInt8, UInt16
-from numpy.typing import ArrayLike
 from PIL import Image
 
-from autoassign_jax.data.limits import MAX_IMAGE_PIXELS
+from autoassign_jax.data.problems import MAX_IMAGE_PIXELS
 from autoassign_jax.errors import InputError, require
 
-logger = logging.getLogger(__name__)
+Pixels = UInt8[np.ndarray, "height width 3"]
+_Colour = UInt8[np.ndarray, "height width channels"]
+_Band = UInt8[np.ndarray, "height width"]
 
 FURTHER_BAND = "further band"
 SEVERAL_PAGES = "several pages"
@@ -30,8 +30,6 @@ PIXEL_REMARKS = {
 }
 """What a user should know of the conversion of an image, by the kind of problem."""
 
-Pixels = UInt8[np.ndarray, "height width 3"]
-
 _STRIP_PIXELS = 2**20
 _FULL_RANGE = 2**16 - 1
 _NARROW_RANGE = 2**14
@@ -44,17 +42,11 @@ _PLAIN_LEVELS = 8
 """Colours that differ by less than this show no detail."""
 
 
-def to_rgb(image: ArrayLike | Image.Image) -> Pixels:
-    """Grey, RGB or RGBA pixels of 8 or 16 bits as 8-bit RGB. What is transparent becomes white."""
-    array = pillow_pixels(image) if isinstance(image, Image.Image) else np.asarray(image)
-    pixels, remarks = to_rgb_with_remarks(array)
-    for remark in remarks:
-        logger.warning("An image of %dx%d pixels: %s", *pixels.shape[1::-1], PIXEL_REMARKS[remark])
-    return pixels
+def to_rgb(array: np.ndarray) -> tuple[Pixels, list[str]]:
+    """Grey or RGB of 8 or 16 bits, with or without alpha, as 8-bit RGB. What is transparent becomes white.
 
-
-def to_rgb_with_remarks(array: np.ndarray) -> tuple[Pixels, list[str]]:
-    """What `to_rgb` gives, and the keys of the `PIXEL_REMARKS` that apply."""
+    The list has the keys of the `PIXEL_REMARKS` that apply.
+    """
     shape = array.shape
     if array.ndim == 2:
         array = array[..., None]
@@ -72,7 +64,9 @@ def to_rgb_with_remarks(array: np.ndarray) -> tuple[Pixels, list[str]]:
     if has_alpha:
         colour, remark = _without_last_band(colour, _eight_bits(array[..., -1]))
         remarks += remark
-    return np.ascontiguousarray(colour.repeat(3, axis=2) if colour.shape[2] == 1 else colour), remarks
+    if colour.shape[2] == 1:
+        colour = colour.repeat(3, axis=2)
+    return np.ascontiguousarray(colour), remarks
 
 
 def require_within_limit(height: int, width: int) -> None:
@@ -152,25 +146,21 @@ def _scaled(array: UInt16[np.ndarray, "*shape"], black: float, white: float) -> 
     return result
 
 
-def _without_last_band(
-    colour: UInt8[np.ndarray, "height width channels"], band: UInt8[np.ndarray, "height width"]
-) -> tuple[UInt8[np.ndarray, "height width channels"], list[str]]:
+def _without_last_band(colour: _Colour, band: _Band) -> tuple[_Colour, list[str]]:
     """Opacity is mostly all or nothing, or draws in one colour. Depth and infrared do neither."""
     opaque, clear = np.count_nonzero(band == 255), np.count_nonzero(band == 0)
     if opaque == band.size:
         return colour, []
-    translucent = 1 - (opaque + clear) / band.size
     if not _has_detail(colour, band, below=256):
         return _on_white(colour, band), []
+    translucent = 1 - (opaque + clear) / band.size
     if not opaque or translucent > 1 / 2:
         return colour, [FURTHER_BAND]
     loses_detail = translucent > _MOST_TRANSLUCENT or _has_detail(colour, band, below=1)
     return _on_white(colour, band), [TRANSPARENCY] if loses_detail else []
 
 
-def _has_detail(
-    colour: UInt8[np.ndarray, "height width channels"], band: UInt8[np.ndarray, "height width"], *, below: int
-) -> bool:
+def _has_detail(colour: _Colour, band: _Band, *, below: int) -> bool:
     """Whether the colours vary among the pixels at which `band` is below a value."""
     first = None
     for rows in _strips(colour):
@@ -182,9 +172,7 @@ def _has_detail(
     return False
 
 
-def _on_white(
-    colour: UInt8[np.ndarray, "height width channels"], alpha: UInt8[np.ndarray, "height width"]
-) -> UInt8[np.ndarray, "height width channels"]:
+def _on_white(colour: _Colour, alpha: _Band) -> _Colour:
     result = np.empty(colour.shape, np.uint8)
     for rows in _strips(colour):
         result[rows] = 255 - ((255 - colour[rows]) * alpha[rows, :, None].astype(np.uint16) + 127) // 255

@@ -9,8 +9,6 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
 
-import jax
-
 from autoassign_jax.config.data import DataConfig
 
 S = TypeVar("S")
@@ -104,6 +102,8 @@ def worker_count(config: DataConfig) -> int:
     """`config.workers`, or else as many as this host's accelerators need and its cores can run."""
     if config.workers is not None:
         return config.workers
+    import jax  # which `check-data` does without
+
     accelerators = sum(device.platform != "cpu" for device in jax.local_devices())
     wanted = min(WORKERS_PER_ACCELERATOR * accelerators, usable_cores() - 1, MAX_WORKERS)  # one runs the loop
     return max(wanted, MIN_WORKERS)

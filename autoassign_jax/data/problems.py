@@ -1,12 +1,47 @@
-"""Collecting a data set's problems, and putting them into words."""
+"""What can be wrong with a data set: the limits that it must keep, and its problems, collected and worded."""
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
-from autoassign_jax.data.dataset import Problem
-from autoassign_jax.data.limits import MAX_ERRORS_PER_FILE
 from autoassign_jax.errors import InputError
+
+MEBIBYTE = 2**20
+
+# Full COCO and LVIS are within these limits. docs/data-formats.md states them.
+MAX_IMAGE_PIXELS = 175_000_000
+MAX_IMAGE_BYTES = 1024 * MEBIBYTE
+MAX_BOXES_PER_IMAGE = 10_000
+MAX_CLASSES = 100_000
+MAX_ERRORS_PER_FILE = 10_000
+MAX_JSON_BYTES = 2048 * MEBIBYTE
+MAX_LIST_BYTES = 256 * MEBIBYTE
+"""A text file that lists the images of a split."""
+MAX_TABLE_BYTES = 128 * MEBIBYTE
+"""A CSV, CVAT, JSON Lines or JSON file other than COCO's. These are parsed whole."""
+MAX_LABEL_BYTES = 16 * MEBIBYTE
+"""The XML or text file of one image."""
+MAX_YAML_BYTES = 2 * MEBIBYTE
+MAX_NESTING = 100
+"""Levels of an XML or YAML file. JSON is bounded by Python's recursion limit."""
+MAX_COORDINATE = 1e9
+MAX_FOLDER_DEPTH = 6
+MAX_SEARCHED_FILES = 2_000_000
+"""Files and folders looked at under one folder, so that a wrong path such as / is soon refused."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class Problem:
+    """Something wrong with a data set. An error stops training; a warning does not."""
+
+    severity: Literal["error", "warning"]
+    kind: str
+    file: str
+    entry: str
+    message: str
+    """What is wrong, what is done about it, and how to fix it."""
 
 
 class TooManyErrors(InputError):

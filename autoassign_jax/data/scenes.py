@@ -43,6 +43,15 @@ class _Figure(NamedTuple):
     side: int
     colour: tuple[int, ...]
 
+    @property
+    def box(self) -> tuple[int, int, int, int]:
+        return self.left, self.top, self.left + self.side, self.top + self.side
+
+    def gap_to(self, left: int, top: int, side: int) -> int:
+        """The pixels between its box and another square."""
+        x1, y1, x2, y2 = self.box
+        return max(x1 - left - side, left - x2, y1 - top - side, top - y2)
+
 
 def generate_scenes(count: int, *, seed: int, size: int = 128) -> Dataset:
     """A data set of circles, squares and triangles, for trying things without a download.
@@ -70,10 +79,10 @@ def generate_scenes(count: int, *, seed: int, size: int = 128) -> Dataset:
                 image_id=index + 1,
                 height=size,
                 width=size,
-                boxes=np.array([(f.left, f.top, f.left + f.side, f.top + f.side) for f in figures], float),
-                labels=np.array([f.label for f in figures], np.int32),
+                boxes=np.array([figure.box for figure in figures], float),
+                labels=np.array([figure.label for figure in figures], np.int32),
                 crowd=np.zeros(len(figures), bool),
-                areas=np.array([f.side**2 for f in figures], float),
+                areas=np.array([figure.side**2 for figure in figures], float),
                 read_image=functools.partial(_draw, figures, size, rng.getrandbits(64)),
             )
         )
@@ -86,13 +95,9 @@ def _place_figures(rng: random.Random, size: int) -> list[_Figure]:
     for _ in range(PLACING_ATTEMPTS):
         side = round(size * rng.uniform(*SIDE_RANGE))
         left, top = rng.randint(0, size - side), rng.randint(0, size - side)
-        if all(
-            max(f.left - left - side, left - f.left - f.side, f.top - top - side, top - f.top - f.side) >= GAP
-            for f in figures
-        ):
-            colour = tuple(
-                value + rng.randint(-COLOUR_JITTER, COLOUR_JITTER) for value in rng.choice(COLOURS)
-            )
+        if all(figure.gap_to(left, top, side) >= GAP for figure in figures):
+            base = rng.choice(COLOURS)
+            colour = tuple(value + rng.randint(-COLOUR_JITTER, COLOUR_JITTER) for value in base)
             figures.append(_Figure(rng.randrange(len(CLASS_NAMES)), left, top, side, colour))
             if len(figures) == wanted:
                 break

@@ -3,11 +3,11 @@ import pytest
 
 from autoassign_jax import Config, ModelConfig
 from autoassign_jax.config.data import DataConfig, ResizeConfig
-from autoassign_jax.data import scan
+from autoassign_jax.data import checks
 from autoassign_jax.data.checks import check_boxes, readable_images
-from autoassign_jax.data.open import open_dataset
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError
+from autoassign_jax.formats.open import open_dataset
 from autoassign_jax.training.datasets import load_splits, report_on, select_images
 from tests.data.exports import coco, kinds, write, write_coco, write_image
 
@@ -110,9 +110,9 @@ def test_many_unreadable_images_stop_the_run(tmp_path):
 
 
 def test_a_good_image_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
-    config, judged, judge = twenty_images(tmp_path), [], scan._judge
+    config, judged, judge = twenty_images(tmp_path), [], checks._judge
     check(config)
-    monkeypatch.setattr(scan, "_judge", lambda file: judged.append(file.path) or judge(file))
+    monkeypatch.setattr(checks, "_judge", lambda file: judged.append(file.path) or judge(file))
     write(tmp_path / "5.jpg", "ruined")
     assert len(check(config)[0]) == 19 and judged == [str(tmp_path / "5.jpg")]
 

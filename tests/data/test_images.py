@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from autoassign_jax import draw_boxes
-from autoassign_jax.data.images import ImageFile, decode_image, image_size, read_image, to_rgb
+from autoassign_jax import Dataset, draw_boxes
+from autoassign_jax.data.images import ImageFile, decode_image, image_size, read_image
 from autoassign_jax.errors import InputError
 from tests.data.exports import write_heic
 
@@ -28,6 +28,10 @@ def encode(image, kind, orientation=None, **options):
     buffer = io.BytesIO()
     (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(buffer, kind, **options)
     return buffer.getvalue()
+
+
+def to_rgb(array):
+    return Dataset.from_arrays([array], [[]], [[]], ["thing"])[0].image
 
 
 @pytest.mark.parametrize("trailer", [b"", b"a motion photo's video"])
