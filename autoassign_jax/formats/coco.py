@@ -10,24 +10,13 @@ from typing import Any
 
 import msgspec
 
-from autoassign_jax.data.corrections import IGNORED_BOXES
 from autoassign_jax.data.limits import MAX_JSON_BYTES
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.formats.geometry import Corners, around_rotated
-from autoassign_jax.formats.json_text import parse_json, sniff_json, with_lower_case_keys
-from autoassign_jax.formats.rows import (
-    BoxRow,
-    ClassRow,
-    ImageRow,
-    Reader,
-    Row,
-    class_name,
-    stated_size,
-    warn_of_rotation,
-)
+from autoassign_jax.formats.rows import BoxRow, ClassRow, ImageRow, Reader, Row, warn_of_rotation
 from autoassign_jax.formats.splits import by_file, split_of_name
-from autoassign_jax.formats.text import decode, flag, number, read_bytes, sniff
+from autoassign_jax.formats.text import parse_json, read_text, sniff, sniff_json, with_lower_case_keys
+from autoassign_jax.formats.values import Corners, around_rotated, class_name, flag, number, stated_size
 
 _COCO_KEY = re.compile(rb'"(images|annotations)"\s*:\s*\[|"(image_id|file_name|coco_url)"\s*:')
 _CAPITAL_KEY = re.compile(rb'"(Images|IMAGES)"\s*:\s*\[\s*\{|"(Image_[Ii]d|IMAGE_ID)"\s*:')
@@ -80,8 +69,10 @@ def find_files(files: Sequence[Path]) -> list[Path]:
     """The COCO detection files among `files`, judged without parsing them."""
     found = [file for file in files if file.suffix.lower() == ".json"]
     with_instances = {file.parent for file in found if file.name.startswith("instances")}
-    found = [f for f in found if not (f.parent in with_instances and f.name.startswith(_OTHER_TASKS))]
-    return list(filter(_looks_like_coco, found))
+    other_tasks = {
+        file for file in found if file.parent in with_instances and file.name.startswith(_OTHER_TASKS)
+    }
+    return [file for file in found if file not in other_tasks and _looks_like_coco(file)]
 
 
 def _looks_like_coco(file: Path) -> bool:
@@ -100,7 +91,7 @@ def find_splits(files: Sequence[Path], root: Path) -> dict[str, Reader]:
 
 
 def _read(file: Path, problems: Problems) -> Iterator[Row]:
-    document = parse(_content(file, problems), file, problems)
+    document = parse(_content(file, problems), file)
     used = _used_categories(document)
     names = category_names(document, file, problems)
     if not document.categories and used:
@@ -114,14 +105,15 @@ def _read(file: Path, problems: Problems) -> Iterator[Row]:
 
 
 def _content(file: Path, problems: Problems) -> bytes:
-    data = read_bytes(file, MAX_JSON_BYTES)
-    return with_lower_case_keys(decode(data, file, problems)) if _CAPITAL_KEY.search(sniff(file)) else data
+    """As UTF-8, which for a large file can take a quarter of the memory of its text."""
+    data = read_text(file, MAX_JSON_BYTES, problems).encode()
+    return with_lower_case_keys(data) if _CAPITAL_KEY.search(sniff(file)) else data
 
 
-def parse(data: bytes, file: Path, problems: Problems) -> Document:
-    """The content of a COCO file."""
+def parse(data: bytes, file: Path) -> Document:
+    """The content of a COCO file, which is given as UTF-8."""
     expected = 'a COCO annotation file, an object with the lists "images", "annotations" and "categories"'
-    return parse_json(data, file, problems, shape=Document, expected=expected)
+    return parse_json(data, file, shape=Document, expected=expected)
 
 
 def category_names(document: Document, file: Path, problems: Problems) -> dict[int | str, str]:
@@ -161,27 +153,43 @@ def read_rows(
     for position in range(1, len(annotations) + 1):
         annotation = annotations.pop()
         entry = annotation.id if type(annotation.id) in _ID_TYPES else f"number {position}"
-        try:
-            image = images.get(id_key(annotation.image_id, "image_id"))
-            name = names.get(id_key(annotation.category_id, "category_id"))
-            corners = _corners(annotation)
-            if name is None:
-                raise InputError(f'Category {annotation.category_id!r} is not in "categories". Add it there.')
-            if image is None:
-                message = f'Image {annotation.image_id!r} is not in "images", so the box is left out.'
-                problems.warn("box without an image", file, f"annotation {entry}", message)
-            elif corners is None:
-                image.is_unlabelled = True
-                message = 'It has neither a "bbox" nor a polygon, and is left out.'
-                problems.warn("annotation without a box", file, f"annotation {entry}", message)
-            else:
-                crowd = flag(annotation.iscrowd) if annotation.iscrowd else False
-                box = BoxRow(image, entry, name, corners, crowd, number(annotation.area or 0.0))
-                if annotation.ignore or annotation.attributes:
-                    _apply_extras(box, annotation, problems)
-                yield box
+        try:  # not `problems.catching`, which is too slow for a million rows
+            box = _box(annotation, entry, images, names, file, problems)
         except InputError as error:
             problems.error("bad annotation", file, f"annotation {entry}", str(error))
+        else:
+            if box:
+                yield box
+
+
+def _box(
+    annotation: _Annotation,
+    entry: object,
+    images: Mapping[int | str, ImageRow],
+    names: Mapping[int | str, str],
+    file: Path,
+    problems: Problems,
+) -> BoxRow | None:
+    """None for an annotation that is left out."""
+    image = images.get(id_key(annotation.image_id, "image_id"))
+    name = names.get(id_key(annotation.category_id, "category_id"))
+    corners = _corners(annotation)
+    if name is None:
+        raise InputError(f'Category {annotation.category_id!r} is not in "categories". Add it there.')
+    if image is None:
+        message = f'Image {annotation.image_id!r} is not in "images", so the box is left out.'
+        problems.warn("box without an image", file, f"annotation {entry}", message)
+        return None
+    if corners is None:
+        image.is_unlabelled = True
+        message = 'It has neither a "bbox" nor a polygon, and is left out.'
+        problems.warn("annotation without a box", file, f"annotation {entry}", message)
+        return None
+    crowd = flag(annotation.iscrowd) if annotation.iscrowd else False
+    box = BoxRow(image, entry, name, corners, crowd, number(annotation.area or 0.0))
+    if annotation.ignore or annotation.attributes:
+        _apply_extras(box, annotation, problems)
+    return box
 
 
 def _image_rows(
@@ -226,17 +234,15 @@ def _listed_classes(image: _ImageEntry, field: str, names: Mapping[int | str, st
 
 def _apply_extras(box: BoxRow, annotation: _Annotation, problems: Problems) -> None:
     """Apply the fields that other tools add to COCO's: mmdetection's `ignore` and CVAT's rotation."""
-    written = box.corners, box.crowd
     if not box.crowd and annotation.ignore and annotation.ignore not in _NOT_SET:
         box.crowd = True
         message = 'A box with "ignore" set is treated as a crowd: it is neither trained on nor scored.'
-        problems.warn(IGNORED_BOXES, box.image.file, "", message)
+        problems.warn("ignored boxes", box.image.file, "", message)
     degrees = _rotation(annotation.attributes)
     if degrees and not bytes(annotation.segmentation).startswith(b"{"):  # a mask's box is upright already
         outline = _polygon_box(annotation.segmentation)
         box.corners = _from_size(outline) if outline else around_rotated(box.corners, degrees)
         warn_of_rotation(box.image.file, problems)
-    box.as_written = None if written == (box.corners, box.crowd) else written
 
 
 def _rotation(attributes: object) -> float:
@@ -249,11 +255,9 @@ def _rotation(attributes: object) -> float:
 
 def _corners(annotation: _Annotation) -> Corners | None:
     """From `bbox`, or else from the polygons."""
-    box = annotation.bbox
-    if not box:
-        box = _polygon_box(annotation.segmentation)
-        if box is None:
-            return None
+    box = annotation.bbox or _polygon_box(annotation.segmentation)
+    if box is None:
+        return None
     if type(box) is not list or len(box) != 4:
         raise InputError(f'"bbox" must be [x, y, width, height], not {reprlib.repr(box)}.')
     return _from_size(box)

@@ -6,12 +6,18 @@ from pathlib import Path
 
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import require
-from autoassign_jax.formats.geometry import around_centre
-from autoassign_jax.formats.json_text import as_fields, as_list, find_lists, first_of, read_json
-from autoassign_jax.formats.rows import BoxRow, ImageRow, Reader, Row, class_name
+from autoassign_jax.formats.rows import BoxRow, ImageRow, Reader, Row, read_together
 from autoassign_jax.formats.splits import by_file, by_folder, split_of_folders
-from autoassign_jax.formats.text import as_text, number, sniff
-from autoassign_jax.formats.together import read_together
+from autoassign_jax.formats.text import find_lists, read_json, sniff
+from autoassign_jax.formats.values import (
+    around_centre,
+    as_fields,
+    as_list,
+    as_text,
+    class_name,
+    first_of,
+    number,
+)
 
 _KEY = re.compile(rb'"coordinates"\s*:\s*\{|"annotations?"\s*:\s*\[\s*\]', re.IGNORECASE)
 _IMAGE_KEY = re.compile(rb'"annotations?"\s*:', re.IGNORECASE)

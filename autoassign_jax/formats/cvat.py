@@ -8,21 +8,18 @@ from xml.etree.ElementTree import Element
 from autoassign_jax.data.limits import MAX_TABLE_BYTES
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import require
-from autoassign_jax.formats.geometry import Corners, around_ellipse, around_points, around_rotated
-from autoassign_jax.formats.rows import (
-    BoxRow,
-    ClassRow,
-    ImageRow,
-    Reader,
-    Row,
-    class_name,
-    stated_size,
-    warn_of_shape,
-)
+from autoassign_jax.formats.rows import BoxRow, ClassRow, ImageRow, Reader, Row, read_together, warn_of_shape
 from autoassign_jax.formats.splits import by_file, split_named
-from autoassign_jax.formats.text import number, sniff
-from autoassign_jax.formats.together import read_together
-from autoassign_jax.formats.xml_text import read_xml, text_at
+from autoassign_jax.formats.text import read_xml, sniff, text_at
+from autoassign_jax.formats.values import (
+    Corners,
+    around_ellipse,
+    around_points,
+    around_rotated,
+    class_name,
+    number,
+    stated_size,
+)
 
 _ROOT_TAG = re.compile(rb"<(\w+:)?annotations[\s>]", re.IGNORECASE)
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")

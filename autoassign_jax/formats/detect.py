@@ -6,9 +6,11 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import TypeVar, get_args
 
 from autoassign_jax.config.data import BoxFormat
+from autoassign_jax.data.dataset import Dataset
+from autoassign_jax.data.file_names import is_image
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.formats import (
     coco,
@@ -23,12 +25,12 @@ from autoassign_jax.formats import (
     yolo,
 )
 from autoassign_jax.formats.builder import build_dataset
-from autoassign_jax.formats.folders import is_file, is_folder, is_image, walk
+from autoassign_jax.formats.folders import is_file, is_folder, walk
 from autoassign_jax.formats.rows import Reader
 from autoassign_jax.formats.splits import Catalog, split_of_file
-from autoassign_jax.formats.tfds.reader import is_tfds_directory, read_tfds
-from autoassign_jax.formats.yolo_names import find_name_files
-from autoassign_jax.remote import is_url, place, require_local
+from autoassign_jax.formats.tfds.layout import find_version_folder
+from autoassign_jax.formats.tfds.reader import read_tfds
+from autoassign_jax.remote import Place, is_url, place, require_local
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ _FURTHER_FORMATS = {
     "VisDrone": visdrone,
 }
 
+_Result = TypeVar("_Result")
 _Found = tuple[str, dict[str, Reader]]
 """The format's name, and a reader per split."""
 
@@ -63,29 +66,35 @@ def detect(
     )
     require_local(images, "The image folder")
     if is_url(path):
-        remote = place(path)
-        require(
-            is_tfds_directory(remote),
-            f"{remote} holds no detection set of TFDS. Other formats must be local: copy or mount it.",
-        )
-        return Catalog(remote, "TFDS", read_tfds(remote))
-    path, folder = _absolute(path), None if images is None else _absolute(images)
-    require(folder is None or is_folder(folder), f"The image folder {folder} does not exist.")
+        return _from_bucket(place(path))
+    path = _absolute(path)
+    images = None if images is None else _absolute(images)
+    require(images is None or is_folder(images), f"The image folder {images} does not exist.")
     require(is_folder(path) or is_file(path), f"The data set {path} does not exist. {_ACCEPTED}")
-    if is_folder(path) and is_tfds_directory(path):
-        return Catalog(path, "TFDS", read_tfds(path))
+    version = find_version_folder(path) if is_folder(path) else None
+    if version:
+        return Catalog(path, "TFDS", read_tfds(version))
+
     root, find = (path, _from_folder) if is_folder(path) else (path.parent, _from_file)
-    name, readers = _within_memory(path, find, path, folder)
-    splits = {
-        split: functools.cache(
-            functools.partial(_within_memory, path, build_dataset, read, root, folder, box_format)
+    name, readers = _within_memory(path, find, path, images)
+
+    @functools.cache
+    def build(split: str) -> Dataset:
+        return _within_memory(path, build_dataset, readers[split], root, images, box_format)
+
+    return Catalog(path, name, {split: functools.partial(build, split) for split in readers}, root, images)
+
+
+def _from_bucket(path: Place) -> Catalog:
+    version = find_version_folder(path)
+    if version is None:
+        raise InputError(
+            f"{path} holds no detection set of TFDS. Other formats must be local: copy or mount it."
         )
-        for split, read in readers.items()
-    }
-    return Catalog(path, name, splits, root, folder)
+    return Catalog(path, "TFDS", read_tfds(version))
 
 
-def _within_memory(path: Path, read: Callable[..., Any], *arguments: object) -> Any:
+def _within_memory(path: Path, read: Callable[..., _Result], *arguments: object) -> _Result:
     """What `read` returns. A data set that does not fit into memory is refused."""
     with contextlib.suppress(MemoryError):  # what was read is freed before the message is made
         return read(*arguments)
@@ -101,7 +110,7 @@ def _from_file(path: Path, images: Path | None) -> _Found:
     suffix = path.suffix.lower()
     if suffix in yolo.YAML_SUFFIXES:
         return "YOLO", yolo.splits_from_yaml(path, images)
-    if find_name_files([path]):
+    if yolo.find_name_files([path]):
         return "YOLO", yolo.splits_from_names([path], path.parent, images)
     is_usual = coco.find_files([path]) or voc.find_files([path])
     found = None if is_usual else _from_further_formats([path], path.parent)
@@ -121,7 +130,7 @@ def _from_file(path: Path, images: Path | None) -> _Found:
 def _from_folder(root: Path, images: Path | None) -> _Found:
     files = [Path(path) for path in walk(root) if not is_image(path)]
     json_files, yaml_files = coco.find_files(files), yolo.find_yaml_files(files)
-    xml_files, name_files = voc.find_files(files), find_name_files(files)
+    xml_files, name_files = voc.find_files(files), yolo.find_name_files(files)
     _say_which(root, {"COCO JSON": json_files, "YOLO": yaml_files, "Pascal VOC": xml_files})
     if json_files:
         return "COCO JSON", coco.find_splits(json_files, root)

@@ -5,16 +5,23 @@ import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from autoassign_jax.data.limits import MAX_TABLE_BYTES
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.formats.json_text import as_fields, as_list, first_of, parse_json
-from autoassign_jax.formats.rows import BoxRow, ImageRow, Reader, Row, class_name
+from autoassign_jax.formats.rows import BoxRow, ImageRow, Reader, Row, read_together
 from autoassign_jax.formats.splits import by_file, by_folder
-from autoassign_jax.formats.text import as_text, flag, number, read_text, sniff
-from autoassign_jax.formats.together import read_together
+from autoassign_jax.formats.text import parse_json, read_text, sniff
+from autoassign_jax.formats.values import (
+    Fields,
+    as_fields,
+    as_list,
+    as_text,
+    class_name,
+    first_of,
+    flag,
+    number,
+)
 
 _KEY = re.compile(rb'"objects"\s*:', re.IGNORECASE)
 _BOX_KEYS = ("bbox", "bboxes", "boxes")
@@ -38,11 +45,11 @@ def _read(file: Path, problems: Problems) -> Iterator[Row]:
     for line_number, line in enumerate(lines, 1):
         if line.strip() and not line.lstrip().startswith(("//", "#")):
             with problems.catching("bad image entry", file, f"line {line_number}"):
-                content = parse_json(line.rstrip().encode(), file, problems, first_line=line_number)
+                content = parse_json(line.rstrip().encode(), file, first_line=line_number)
                 yield from _image_rows(as_fields(content), file)
 
 
-def _image_rows(fields: dict[str, Any], file: Path) -> Iterator[Row]:
+def _image_rows(fields: Fields, file: Path) -> Iterator[Row]:
     name = as_text(first_of(fields, "file_name", "image_file_name"))
     require(name, "It names no image.")
     image = ImageRow(reference=name, file=file, noun="object", in_fractions=None, assumed_format="xywh")

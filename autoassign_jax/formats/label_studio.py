@@ -3,31 +3,31 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
+from autoassign_jax.data.file_names import is_image
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import require
-from autoassign_jax.formats.folders import is_image
-from autoassign_jax.formats.geometry import Corners, around_ellipse, around_points, around_rotated
-from autoassign_jax.formats.json_text import as_fields, as_list, find_lists, read_json
-from autoassign_jax.formats.rows import (
-    BoxRow,
-    ImageRow,
-    Reader,
-    Row,
-    class_name,
-    stated_size,
-    warn_of_shape,
-)
+from autoassign_jax.formats.rows import BoxRow, ImageRow, Reader, Row, read_together, warn_of_shape
 from autoassign_jax.formats.splits import by_file
-from autoassign_jax.formats.text import as_text, flag, number
-from autoassign_jax.formats.together import read_together
+from autoassign_jax.formats.text import find_lists, read_json
+from autoassign_jax.formats.values import (
+    Corners,
+    Fields,
+    around_ellipse,
+    around_points,
+    around_rotated,
+    as_fields,
+    as_list,
+    as_text,
+    class_name,
+    flag,
+    number,
+    stated_size,
+)
 
 _KEY = re.compile(rb'"(from_name|was_cancelled|(rectangle|polygon|ellipse)labels)"\s*:', re.IGNORECASE)
 _SHAPE_KEYS = frozenset({"height", "points", "radiusx"})
 _SIZE_BEFORE_LOADING = (1, 1)
-
-Fields = dict[str, Any]
 
 
 def find_files(files: Sequence[Path]) -> list[Path]:
@@ -94,9 +94,9 @@ def _precedence(annotation: Fields) -> tuple[bool, str]:
 
 def _image_rows(image: ImageRow, regions: Sequence[Fields], problems: Problems) -> Iterator[Row]:
     shapes = [region for region in regions if region.keys() & _SHAPE_KEYS]
-    canvases = {(as_text(shape.get("to_name")), as_text(shape.get("item_index") or 0)) for shape in shapes}
+    targets = {(as_text(shape.get("to_name")), as_text(shape.get("item_index") or 0)) for shape in shapes}
     require(
-        len(canvases) <= 1 and all(index == "0" for _, index in canvases),
+        len(targets) <= 1 and all(index == "0" for _, index in targets),
         "It has shapes on several images. Give each image a task of its own.",
     )
     sizes = [stated_size(shape.get("original_height"), shape.get("original_width")) for shape in shapes]

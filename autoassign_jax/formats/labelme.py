@@ -6,22 +6,23 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from autoassign_jax.data.file_names import base_name
 from autoassign_jax.data.problems import Problems
-from autoassign_jax.formats.folders import base_name, whole_folders
-from autoassign_jax.formats.geometry import Corners, around_centre, around_points
-from autoassign_jax.formats.json_text import as_fields, as_list, read_json
-from autoassign_jax.formats.rows import (
-    BoxRow,
-    ImageRow,
-    Reader,
-    Row,
-    class_name,
-    stated_size,
-    warn_of_shape,
-)
+from autoassign_jax.formats.folders import whole_folders
+from autoassign_jax.formats.rows import BoxRow, ImageRow, Reader, Row, read_together, warn_of_shape
 from autoassign_jax.formats.splits import by_folder
-from autoassign_jax.formats.text import as_text, flag, sniff
-from autoassign_jax.formats.together import read_together
+from autoassign_jax.formats.text import read_json, sniff
+from autoassign_jax.formats.values import (
+    Corners,
+    around_centre,
+    around_points,
+    as_fields,
+    as_list,
+    as_text,
+    class_name,
+    flag,
+    stated_size,
+)
 
 _KEY = re.compile(rb'"shapes"\s*:\s*\[|"imagePath"\s*:', re.IGNORECASE)
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")

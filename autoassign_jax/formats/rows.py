@@ -1,18 +1,21 @@
 """What a reader yields: a row for each class, each image and each box."""
 
-import unicodedata
-from collections.abc import Callable, Iterable
+import collections
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
 from autoassign_jax.config.data import BoxFormat
-from autoassign_jax.data.corrections import ROTATED_BOXES
-from autoassign_jax.data.pixels import require_within_limit
-from autoassign_jax.data.problems import Problems
-from autoassign_jax.errors import require
-from autoassign_jax.formats.geometry import Corners
-from autoassign_jax.formats.text import NO_BREAK_SPACE, as_text, number
+from autoassign_jax.data.dataset import Problem
+from autoassign_jax.data.limits import MAX_BOXES_PER_IMAGE
+from autoassign_jax.data.problems import FileProblems, Problems
+from autoassign_jax.errors import InputError
+from autoassign_jax.formats.values import Corners
+
+_NUMBER = re.compile("0|[1-9][0-9]{0,8}")
 
 
 # Structs, because COCO has a million rows: they are quicker to make than dataclasses.
@@ -70,29 +73,13 @@ class BoxRow(msgspec.Struct):
     crowd: bool = False
     area: float = 0.0
     """That of its mask. Zero stands for that of the box."""
-    as_written: tuple[Corners, bool] | None = None
-    """The corners and the crowd flag in the file, where the reader has corrected them."""
 
 
 Row = ClassRow | ImageRow | BoxRow
 Reader = Callable[[Problems], Iterable[Row]]
 """Yields one split, and adds whatever is wrong with its files to the problems."""
-
-
-def class_name(value: object) -> str:
-    """A class name with plain inner spaces and composed accents, so that equal names compare equal."""
-    text = as_text(value).replace(NO_BREAK_SPACE, " ")
-    require(text, "It needs a class name.")
-    return unicodedata.normalize("NFC", text)
-
-
-def stated_size(height: object, width: object) -> tuple[int, int] | None:
-    """The size that an annotation states, or None where it is absent or zero."""
-    rows, columns = (0 if value in (None, "") else round(number(value)) for value in (height, width))
-    if rows <= 0 or columns <= 0:
-        return None
-    require_within_limit(rows, columns)
-    return rows, columns
+FileReader = Callable[[Path, Problems], Iterable[Row]]
+"""Yields what one file holds. It raises `InputError` if the file cannot be read at all."""
 
 
 def warn_of_shape(kind: str, image: ImageRow, entry: object, problems: Problems) -> None:
@@ -104,4 +91,80 @@ def warn_of_shape(kind: str, image: ImageRow, entry: object, problems: Problems)
 
 def warn_of_rotation(file: Path, problems: Problems) -> None:
     """Say that a file's boxes are not the upright ones that it lists."""
-    problems.warn(ROTATED_BOXES, file, "", "A box with a rotation becomes the upright box around it.")
+    problems.warn("rotated boxes", file, "", "A box with a rotation becomes the upright box around it.")
+
+
+def warn_of_upload_prefix(file: Path, problems: Problems) -> None:
+    """Say that a file's images are not called as it, or its name, has them."""
+    problems.warn("Label Studio's upload prefix", file, "", "Its images were found without that prefix.")
+
+
+def read_together(
+    members: Mapping[str, Sequence[Path]],
+    read: FileReader,
+    *,
+    declared: Sequence[ClassRow] = (),
+    notes: Mapping[str, Problems] | None = None,
+    keeps_numbers: bool = False,
+) -> dict[str, Reader]:
+    """A reader for each split in `members`, and for each that the rows name themselves.
+
+    This is for formats that have no list of classes: all the files are read at once, so that every split
+    gets the same ones. `notes` are the problems that were met in finding a split's files. With
+    `keeps_numbers`, classes that are all called by numbers have those as their ids.
+    """
+    read_once = functools.cache(functools.partial(_read_file, read))
+    classes = list(declared)
+    rows: dict[str, list[ImageRow | BoxRow]] = collections.defaultdict(list)
+    faults: dict[str, Problems] = collections.defaultdict(Problems, notes or {})
+    for split, files in members.items():
+        for file in dict.fromkeys(files):
+            own, problems = read_once(file)
+            for row in own:
+                if isinstance(row, ClassRow):
+                    classes.append(row)
+                else:
+                    image = row.image if isinstance(row, BoxRow) else row
+                    rows[image.split or split].append(row)
+            for name in {row.split or split for row in own if isinstance(row, ImageRow)} or {split}:
+                faults[name] += problems
+                rows.setdefault(name, [])
+
+    used = {row.class_name for own in rows.values() for row in own if isinstance(row, BoxRow)}
+    if keeps_numbers and all(map(_NUMBER.fullmatch, used)):
+        classes = [ClassRow(name, int(name)) for name in sorted(used, key=int)]
+    else:
+        classes = _in_order(classes, used)
+
+    def read_split(split: str, problems: Problems) -> list[Row]:
+        problems += faults[split]
+        return [*classes, *rows[split]]
+
+    return {split: functools.partial(read_split, split) for split in rows}
+
+
+def _read_file(read: FileReader, file: Path) -> tuple[list[Row], list[Problem]]:
+    rows: list[Row] = []
+    problems = FileProblems()
+    counts: collections.Counter[ImageRow] = collections.Counter()
+    try:
+        for row in read(file, problems):
+            rows.append(row)
+            if isinstance(row, BoxRow):
+                counts[row.image] += 1
+                if counts[row.image] > MAX_BOXES_PER_IMAGE:
+                    raise InputError(
+                        f"{row.image.reference} has more than the limit of {MAX_BOXES_PER_IMAGE:,} boxes. "
+                        "Cut the image into tiles."
+                    )
+    except InputError as error:
+        fault = Problems(problems)
+        fault.error("bad annotation file", file, "", str(error))
+        return [], fault
+    return rows, problems
+
+
+def _in_order(declared: Sequence[ClassRow], used: set[str]) -> list[ClassRow]:
+    """The declared classes but for an unused background, then the others by name."""
+    kept = {row.name: row for row in declared if row.name in used or row.name != "background"}
+    return [*kept.values(), *(ClassRow(name) for name in sorted(used - kept.keys()))]

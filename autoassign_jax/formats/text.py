@@ -1,81 +1,85 @@
-"""Text files however they were saved, and the numbers in them."""
+"""Annotation files as text, JSON or XML, however they were saved or edited."""
 
-import json
-import math
+import codecs
+import io
 import re
-import reprlib
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element, ParseError
 
-from autoassign_jax.data.corrections import TWO_ENCODINGS
-from autoassign_jax.data.limits import MAX_BOXES_PER_IMAGE, MAX_COORDINATE, MAX_LABEL_BYTES, MEBIBYTE
+import msgspec
+from bs4 import UnicodeDammit
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import iterparse
+
+from autoassign_jax.data.limits import (
+    MAX_BOXES_PER_IMAGE,
+    MAX_LABEL_BYTES,
+    MAX_NESTING,
+    MAX_TABLE_BYTES,
+    MEBIBYTE,
+)
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError, require
+from autoassign_jax.remote import Place
 
-NO_BREAK_SPACE = "\xa0"
-"""What text that was copied from a web page has in place of some spaces."""
-
+_ENCODINGS = ("utf-8", "windows-1252", "mac-roman")
+"""For a file without a byte-order mark. The last fits any bytes, so no installed detector is ever asked."""
+_EMPTY = (
+    b"",
+    codecs.BOM_UTF8,
+    codecs.BOM_UTF16_LE,
+    codecs.BOM_UTF16_BE,
+    codecs.BOM_UTF32_LE,
+    codecs.BOM_UTF32_BE,
+)
+"""`UnicodeDammit` takes an empty text for a failure."""
 _SNIFFED_BYTES = 65_536
-_MARK_BYTES = b"\xef\xbb\xbf\xff\xfe\0"
-"""What byte-order marks are made of."""
-_EAST_ASIAN = re.compile("gb|big5|jis|euc|ks_?c|9[345]\\d")
-"""Declarations to trust before UTF-8. A stale one such as ISO-8859-1 would fit any bytes."""
-# 1,234 could be a thousand and more; 0,123 and 12,5 cannot.
-_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?")
+
+# Both match strings too, so that nothing inside one is changed.
+_STRING = rb'("(?:[^"\\]++|\\.)*+"?)'
+_COMMENT_OR_NAN = re.compile(_STRING + rb"|//[^\r\n]*|/\*.*?(?:\*/|\Z)|(NaN|-?Infinity)", re.DOTALL)
+_TRAILING_COMMA = re.compile(_STRING + rb"|,(?=\s*+[\]}])", re.DOTALL)
+_KEY_OR_STRING = re.compile(_STRING + rb"(\s*+:)?", re.DOTALL)
+_LEADING_COMMENTS = re.compile(rb"\A(//[^\r\n]*|/\*.*?\*/|\s)*+", re.DOTALL)
+_MENDABLE = re.compile(rb"/[/*]|NaN|Infinity")
+_NEAR_BYTES = 9
+
+_OTHER_DECLARED_ENCODING = re.compile(
+    r"""<\?xml[^>]*encoding=["'](?!utf|iso-8859-1\b|\w+-?1252)([\w.-]+)""", re.IGNORECASE
+)
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    """The content of a file of at most `limit` bytes."""
+def read_text(path: Path, limit: int, problems: Problems) -> str:
+    """The text of a file of at most `limit` bytes."""
     try:
         require(path.is_file(), f"{path} is not a file.")
         require(
             path.stat().st_size <= limit,
             f"{path} is over the limit of {limit // MEBIBYTE:,} MiB for such a file. Split it up.",
         )
-        return path.read_bytes()
+        return decode(path.read_bytes(), path, problems)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def sniff(path: Path) -> bytes:
-    """The start and the end of a file, with ASCII readable in any encoding. Empty if it is unreadable."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(_SNIFFED_BYTES)
-            file.seek(max(len(head), path.stat().st_size - _SNIFFED_BYTES))
-            return (head + file.read()).replace(b"\0", b"").lstrip(_MARK_BYTES + b" \t\r\n")
-    except OSError:
-        return b""
-
-
-def decode(data: bytes, path: Path, problems: Problems) -> str:
-    """Text as Unicode, or in the encoding that it declares as XML, or else as Windows-1252."""
-    from bs4.dammit import EncodingDetector, UnicodeDammit  # slow to import, and clean JSON does without it
-
-    if not data.lstrip(_MARK_BYTES):  # UnicodeDammit takes an empty text for a failure
+def decode(data: bytes, path: Place, problems: Problems) -> str:
+    """The text that `data`, the content of `path`, stands for."""
+    if data in _EMPTY:
         return ""
-    declared = EncodingDetector.find_declared_encoding(data) or ""
-    binding = [declared] if _EAST_ASIAN.search(declared) else []
-    encodings = [*binding, json.detect_encoding(data), declared, "windows-1252"]
-    decoded = UnicodeDammit(data, user_encodings=list(filter(None, encodings)))
-    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or ""
-    require(not decoded.contains_replacement_characters, f"{path} is not text. Save it as UTF-8.")
-    if not text.isascii():
-        _report_doubt(data, encoding, declared, path, problems)
-    return text.lstrip("\ufeff").rstrip("\x1a")  # Ctrl-Z ends files that DOS tools joined
-
-
-def _report_doubt(data: bytes, encoding: str, declared: str, path: Path, problems: Problems) -> None:
-    if not encoding.startswith(declared or "utf"):
-        message = f"It was read as {encoding}. If names look wrong, save it as UTF-8."
+    decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
+    text, encoding = decoded.unicode_markup, decoded.original_encoding
+    if text is None or encoding is None:  # it hides that error, and Mac Roman raises no other
+        raise MemoryError
+    require(
+        "\0" not in text,
+        f"{path} holds zero bytes, so it is damaged, or UTF-16 without a byte-order mark. Save it as UTF-8.",
+    )
+    if not encoding.startswith("utf"):
+        message = f"It is not UTF-8, and was read as {encoding}. If names look wrong, save it as UTF-8."
         problems.warn("guessed encoding", path, "", message)
-    elif not encoding.startswith("utf") and "\ufffd" not in data.decode(errors="replace"):
-        message = f"It was read as {encoding}, as it declares. If names look wrong, make it declare UTF-8."
-        problems.warn(TWO_ENCODINGS, path, "", message)
-
-
-def read_text(path: Path, limit: int, problems: Problems) -> str:
-    """The text of a file of at most `limit` bytes."""
-    return decode(read_bytes(path, limit), path, problems)
+    return text.lstrip("\ufeff").rstrip("\x1a")  # Ctrl-Z ends files that DOS tools joined
 
 
 def read_lines(path: Path, limit: int, problems: Problems) -> list[str]:
@@ -93,37 +97,120 @@ def read_box_lines(path: Path, problems: Problems) -> list[tuple[int, str]]:
     return [(line_number, line) for line_number, line in enumerate(lines, 1) if line]
 
 
-def as_text(value: object) -> str:
-    """A name or another single value as text, stripped. An absent one is empty."""
-    if isinstance(value, list | dict):
-        raise InputError(f"{reprlib.repr(value)} stands where a single value belongs.")
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return "" if value is None else str(value).strip()
+def sniff(path: Path) -> bytes:
+    """The start and the end of a file, to look for a format's ASCII keys in. Empty if it is unreadable."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(_SNIFFED_BYTES)
+            file.seek(max(len(head), path.stat().st_size - _SNIFFED_BYTES))
+            both = head + file.read()
+    except OSError:
+        return b""
+    return both.replace(b"\0", b"").lstrip(codecs.BOM_UTF8 + codecs.BOM_UTF16 + b" \t\r\n")
 
 
-def number(value: object) -> float:
-    """A coordinate or size, from a number or its text."""
-    if type(value) is float and -MAX_COORDINATE <= value <= MAX_COORDINATE:  # millions of times in COCO
-        return value
-    result = math.nan
-    if type(value) in (float, int, str):
+def sniff_json(path: Path) -> bytes:
+    """What `sniff` gives, without the comments above the document."""
+    return _LEADING_COMMENTS.sub(b"", sniff(path), count=1)
+
+
+def find_lists(files: Sequence[Path], key: re.Pattern[bytes]) -> list[Path]:
+    """The JSON files among `files` that are a list with `key` in it, judged without parsing them."""
+    starts = ((file, sniff_json(file)) for file in files if file.suffix.lower() == ".json")
+    return [file for file, text in starts if text.startswith(b"[") and key.search(text)]
+
+
+def read_json(path: Path, problems: Problems) -> Any:
+    """The content of a JSON file."""
+    return parse_json(read_text(path, MAX_TABLE_BYTES, problems).encode(), path)
+
+
+def parse_json(
+    data: bytes, path: Path, *, shape: Any = Any, expected: str = "valid JSON", first_line: int = 1
+) -> Any:
+    """UTF-8 JSON as the type `shape`, which `expected` puts into words.
+
+    Comments, trailing commas and NaN pass. Mending them is slow, so it waits until the parser meets one.
+    """
+    try:
         try:
-            result = float(value)  # type: ignore[arg-type]
-        except (ValueError, OverflowError):
-            if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip()):
-                result = float(value.replace(",", "."))
-    if value is None:
-        raise InputError("A value is absent, null or NaN, which is not a plain number.")
-    if not abs(result) <= MAX_COORDINATE:
-        raise InputError(f"{reprlib.repr(value)} is not a plain number within {MAX_COORDINATE:,.0f} of zero.")
-    return result
+            return msgspec.json.decode(data, type=shape)
+        except msgspec.DecodeError as error:
+            if not _is_mendable(data, error):
+                raise
+        data = _mended(data)
+        return msgspec.json.decode(data, type=shape)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be an annotation file.") from None
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} is not {expected}: {error}.") from None
+    except msgspec.DecodeError as error:
+        at, cause = _fault(data, error)
+        line = data.count(b"\n", 0, at) + first_line
+        column = at - data.rfind(b"\n", 0, at)
+        raise InputError(
+            f"{path} is not valid JSON at line {line}, column {column}: {cause}. "
+            "Correct it, or export it again."
+        ) from None
 
 
-def flag(value: object) -> bool:
-    """A yes-or-no field in any of its spellings. An absent one is no."""
-    word = as_text(value).lower()
-    if word in ("0", "0.0", "false", "no", "none", "", "unspecified"):
-        return False
-    require(word in ("1", "1.0", "true", "yes"), f"{reprlib.repr(value)} is neither 0 nor 1.")
-    return True
+def _fault(data: bytes, error: msgspec.DecodeError) -> tuple[int, str]:
+    """Where the parser stopped, and why."""
+    found = re.fullmatch(r"(?:JSON is malformed: )?(.*) \(byte (\d+)\)", str(error))
+    return (int(found[2]), found[1]) if found else (len(data), "it is empty or cut short")
+
+
+def _is_mendable(data: bytes, error: msgspec.DecodeError) -> bool:
+    at, cause = _fault(data, error)
+    near = data[max(0, at - _NEAR_BYTES) : at + _NEAR_BYTES]
+    return "comma" in cause or bool(_MENDABLE.search(near))
+
+
+def _mended(data: bytes) -> bytes:
+    """Without comments and trailing commas, and with null for NaN. The lines keep their numbers."""
+
+    def replace(match: re.Match[bytes]) -> bytes:
+        string, nan = match.groups()
+        if nan:
+            return b"null"
+        return string or b"\n" * match[0].count(b"\n")
+
+    return _TRAILING_COMMA.sub(rb"\1", _COMMENT_OR_NAN.sub(replace, data))
+
+
+def with_lower_case_keys(data: bytes) -> bytes:
+    """JSON with its keys in lower case."""
+    return _KEY_OR_STRING.sub(lambda match: match[0].lower() if match[2] else match[0], data)
+
+
+def read_xml(file: Path, limit: int, problems: Problems) -> Element:
+    """The root element, with tags and attribute names in lower case, and tags without namespaces."""
+    text = read_text(file, limit, problems).lstrip()
+    declared = _OTHER_DECLARED_ENCODING.match(text)
+    if declared and not text.isascii():
+        message = (
+            f"It declares {declared[1]}, but only Unicode and Windows-1252 are read. If names look wrong, "
+            "convert it to UTF-8, and make it declare that."
+        )
+        problems.warn("declared encoding", file, "", message)
+    depth = 0
+    try:
+        for event, element in iterparse(io.StringIO(text), events=("start", "end")):
+            depth += 1 if event == "start" else -1
+            if depth > MAX_NESTING:
+                raise InputError(f"It is nested deeper than the limit of {MAX_NESTING} levels.")
+            if event == "end":
+                element.tag = element.tag.rpartition("}")[2].lower()
+                element.attrib = {key.lower(): value for key, value in element.items()}
+    except DefusedXmlException:
+        raise InputError(
+            "It declares XML entities, which are never expanded. Write their text out."
+        ) from None
+    except (ParseError, UnicodeError) as error:
+        raise InputError(f"It is not valid XML ({error}). Correct it, or export it again.") from None
+    return element
+
+
+def text_at(element: Element, path: str) -> str:
+    """The text of the first element at `path`, stripped. Empty if there is none."""
+    return (element.findtext(path) or "").strip()

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from autoassign_jax.data.dataset import Dataset, path_of
+from autoassign_jax.data.file_names import base_name, image_stem
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError
-from autoassign_jax.formats.folders import base_name, image_stem, images_under, is_file
+from autoassign_jax.formats.folders import images_under, is_file
 from autoassign_jax.formats.splits import Catalog, split_of_name
 
 _KEPT_APART = re.compile(

@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from autoassign_jax.data.file_names import fold
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import require
-from autoassign_jax.formats.folders import LABEL_FOLDERS, fold, whole_folders
-from autoassign_jax.formats.rows import BoxRow, ClassRow, ImageRow, Reader, Row
+from autoassign_jax.formats.folders import LABEL_FOLDERS, whole_folders
+from autoassign_jax.formats.rows import BoxRow, ClassRow, ImageRow, Reader, Row, read_together
 from autoassign_jax.formats.splits import UNNAMED, split_of_folder, split_of_name
-from autoassign_jax.formats.text import number, read_box_lines, sniff
-from autoassign_jax.formats.together import read_together
+from autoassign_jax.formats.text import read_box_lines, sniff
+from autoassign_jax.formats.values import number
 
 _LINE = re.compile(
     rb"\A(# .*|[,;\s])*+([-+.e\d]+ *[,;\t] *){4}[01]( *[,;\t] *-?\d+){3}[,; \t]*([\r\n\x1a]|$)"

@@ -9,25 +9,32 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from autoassign_jax.data.file_names import base_name, fold, image_stem
 from autoassign_jax.data.limits import MAX_LABEL_BYTES, MAX_LIST_BYTES
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.formats.folders import base_name, fold, image_stem, whole_folders
-from autoassign_jax.formats.geometry import Corners, around_centre, around_points, around_rotated
+from autoassign_jax.formats.folders import whole_folders
 from autoassign_jax.formats.rows import (
     BoxRow,
     ClassRow,
     ImageRow,
     Reader,
     Row,
-    class_name,
-    stated_size,
+    read_together,
     warn_of_rotation,
 )
 from autoassign_jax.formats.splits import STANDARD, by_folder, split_of_name
-from autoassign_jax.formats.text import flag, number, read_lines, sniff
-from autoassign_jax.formats.together import read_together
-from autoassign_jax.formats.xml_text import read_xml, text_at
+from autoassign_jax.formats.text import read_lines, read_xml, sniff, text_at
+from autoassign_jax.formats.values import (
+    Corners,
+    around_centre,
+    around_points,
+    around_rotated,
+    class_name,
+    flag,
+    number,
+    stated_size,
+)
 
 _ROOT_TAG = re.compile(rb"<(\w+:)?annotation[\s>/]", re.IGNORECASE)
 _CVAT_TAG = re.compile(rb"<annotations[\s>]")
@@ -137,10 +144,7 @@ def _box(image: ImageRow, element: Element, position: int, problems: Problems) -
     if degrees:
         warn_of_rotation(image.file, problems)
     name, is_difficult = class_name(text_at(element, "name")), flag(text_at(element, "difficult"))
-    as_written = (corners, is_difficult) if degrees else None
-    return BoxRow(
-        image, position, name, around_rotated(corners, degrees), is_difficult, as_written=as_written
-    )
+    return BoxRow(image, position, name, around_rotated(corners, degrees), is_difficult)
 
 
 def _corners(element: Element) -> Corners:

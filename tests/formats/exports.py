@@ -5,9 +5,13 @@ import json
 import pillow_heif
 from PIL import Image
 
+from autoassign_jax import open_dataset
+from tests.commands import run_command
+
 BOX = [10.0, 5.0, 50.0, 45.0]
 """The box that each writer gives by default, as corners."""
 YOLO_ROW = "0.3 0.5 0.4 0.8"
+YAML = "train: images\nnames: [cat, dog]\n"
 
 
 def write(path, content):
@@ -76,3 +80,20 @@ def described(dataset):
 
 def kinds(problems):
     return sorted(problem.kind for problem in problems)
+
+
+def read(root, files):
+    """The boxes of the data set that `files` are, and the kinds of its problems."""
+    dataset = open_dataset(write_tree(root, files))
+    return described(dataset), sorted(set(kinds(dataset.problems)))
+
+
+def open_yolo(root, labels=f"0 {YOLO_ROW}", description=YAML):
+    return open_dataset(
+        write_tree(root, {"data.yaml": description, "images/a.jpg": None, "labels/a.txt": labels})
+    )
+
+
+def checked(path):
+    """What `check-data --json` prints of a data set without errors."""
+    return json.loads(run_command("check-data", path, "--json").stdout)

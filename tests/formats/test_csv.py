@@ -2,8 +2,7 @@
 
 import pytest
 
-from autoassign_jax.errors import InputError
-from autoassign_jax.formats.open import open_dataset
+from autoassign_jax import InputError, open_dataset
 from tests.formats.exports import BOX, described, kinds, write_tree
 
 HEADER = "filename,class,xmin,ymin,xmax,ymax"

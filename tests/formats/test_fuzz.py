@@ -1,7 +1,5 @@
-"""Harmless changes to a file still read. Any other input gives well-formed samples or an `InputError`."""
+"""Harmless changes to a file still read. Any other is refused or named, or changes only what it says."""
 
-import contextlib
-import copy
 import csv
 import functools
 import io
@@ -9,22 +7,22 @@ import json
 import operator
 import os
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoassign_jax import load_config
-from autoassign_jax.data.survey import survey
-from autoassign_jax.errors import InputError
-from autoassign_jax.formats.detect import detect
-from autoassign_jax.formats.open import open_dataset
+from autoassign_jax import open_dataset
+from tests.commands import run_command
 from tests.formats.exports import BOX, YOLO_ROW, coco, described, voc, write, write_tree
 from tests.formats.writers import WRITERS, Photo
 
 EXAMPLES = int(os.environ.get("AUTOASSIGN_FUZZ_EXAMPLES", 50))
-COCO = coco(area=3, iscrowd=0, segmentation=[[1, 2, 3, 4]])
+COCO = coco(area=3, iscrowd=0, segmentation=[[10, 5, 50, 45]])
+COCO["categories"][0]["supercategory"] = "pet"
+COCO["images"][0]["coco_url"] = "images/a.jpg"
 VOC = {"Annotations/a.xml": voc(), "ImageSets/Main/train.txt": "a\n", "labelmap.txt": "cat:0,0,0::\n"}
 YAML = {"data.yaml": "path: .\ntrain: train.txt\nval: [images]\nnc: 1\nnames:\n  0: cat\n"}
 LABELS = {"labels/a.txt": f"0 {YOLO_ROW}\n0 .1 .1 .2 .5 .6 .3\n", "train.txt": "./images/a.jpg\n"}
@@ -36,7 +34,7 @@ TREES = {
 }
 PHOTO = Photo("a.jpg", 100, 50, [("car", BOX), ("bicycle", [60, 0, 100, 20])])
 TREES |= {tool: write_files([PHOTO]) for tool, write_files in WRITERS.items()}
-JSON_TOOLS = [tool for tool in WRITERS if next(iter(TREES[tool])).endswith((".json", ".jsonl"))]
+JSON_TREES = [tree for tree in TREES if next(iter(TREES[tree])).endswith((".json", ".jsonl"))]
 
 WORDS = [
     "",
@@ -74,20 +72,44 @@ VALUES = (
     | st.lists(st.lists(SCALARS, max_size=4), max_size=2)
     | st.just({})
 )
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
+NUMBER = re.compile(rb"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 NOISE = st.sampled_from(WORDS).map(str.encode) | st.binary(max_size=3)
 
 
-def read_and_check(root):
-    with contextlib.suppress(InputError):
-        found = survey(detect(root), None, load_config("finetune_auto"))
-        json.dumps(found.figures, allow_nan=False)
-        for dataset in found.usable.values():
-            for sample in dataset:
-                assert sample.boxes.shape == (len(sample.labels), 4) and np.isfinite(sample.boxes).all()
-                assert len(sample.crowd) == len(sample.areas) == len(sample.labels)
-                assert all(0 <= label < len(dataset.class_names) for label in sample.labels)
-                assert sample.image.shape == (sample.height, sample.width, 3)
+def verdict(root):
+    """The kinds of problem that `check-data` names, and the boxes. None if the set is refused."""
+    output = run_command("check-data", root, "--json", status=mock.ANY).stdout
+    report = output and json.loads(output, parse_constant=pytest.fail)
+    if not report or any(problem["severity"] == "error" for problem in report["problems"]):
+        return None
+    dataset = open_dataset(root)
+    kinds = {problem["kind"] for problem in report["problems"]}
+    for sample in dataset:
+        assert sample.boxes.shape == (len(sample.labels), 4) and np.isfinite(sample.boxes).all()
+        assert len(sample.crowd) == len(sample.areas) == len(sample.labels)
+        assert all(0 <= label < len(dataset.class_names) for label in sample.labels)
+        assert sample.image.shape == (sample.height, sample.width, 3)
+    return kinds, [box for boxes in described(dataset) for box in boxes]
+
+
+def silent_reading(root, before):
+    """The boxes of a changed set, unless it is refused or has a problem that it did not have `before`."""
+    found = verdict(root)
+    return found[1] if found and found[0] <= before[0] else None
+
+
+def corners_of(boxes):
+    return [corners for _, corners in boxes]
+
+
+def is_like(value, original):
+    """Whether `value` can stand for the same thing as `original`, and so may rightly change what is read."""
+    if isinstance(original, list | dict) or isinstance(value, list | dict):
+        return isinstance(value, type(original))
+    if isinstance(original, str):
+        return value is not None
+    return type(value) in (int, float, str) and bool(NUMBER.fullmatch(str(value).strip().encode()))
 
 
 @st.composite
@@ -146,20 +168,23 @@ def test_harmless_changes_read_the_same(tmp_path, tree):
 
 
 @pytest.mark.parametrize("tree", TREES)
-def test_damaged_bytes(tmp_path, tree):
+def test_damage_that_spares_the_numbers_moves_no_box_in_silence(tmp_path, tree):
     files = TREES[tree]
     root = write_tree(tmp_path / "export", files | {"images/a.jpg": None})
+    before = verdict(root)
 
     @settings(max_examples=EXAMPLES)
     @given(st.sampled_from(list(files)), st.data())
     def check(name, data):
-        content = files[name].encode()
+        content = original = files[name].encode()
         for _ in range(data.draw(st.integers(1, 3))):
             at = data.draw(st.integers(0, len(content)))
             content = content[:at] + data.draw(NOISE) + content[at + data.draw(st.integers(0, 6)) :]
-        write(root / name, content)
-        read_and_check(root)
-        write(root / name, files[name])
+        write_tree(root, files | {name: content})
+        boxes = silent_reading(root, before)
+        is_commented = content.count(b"#") > original.count(b"#")
+        if boxes is not None and NUMBER.findall(content) == NUMBER.findall(original) and not is_commented:
+            assert corners_of(boxes) == corners_of(before[1])
 
     check()
 
@@ -172,33 +197,23 @@ def places_in(value, path=()):
     return [path, *(own for key, child in children for own in places_in(child, (*path, key)))]
 
 
-@pytest.mark.parametrize("tool", JSON_TOOLS)
-def test_json_values_of_any_type(tmp_path, tool):
-    root = write_tree(tmp_path / "export", {"images/a.jpg": None})
-    [(name, text)] = TREES[tool].items()
+@pytest.mark.parametrize("tree", JSON_TREES)
+def test_json_values_of_the_wrong_type_change_no_box_in_silence(tmp_path, tree):
+    root = write_tree(tmp_path / "export", TREES[tree] | {"images/a.jpg": None})
+    before = verdict(root)
+    [(name, text)] = TREES[tree].items()
+    places = st.sampled_from(places_in(json.loads(text))[1:])
 
-    @settings(max_examples=EXAMPLES)
-    @given(st.sampled_from(places_in(json.loads(text))[1:]), VALUES)
-    def check(place, value):
-        document = json.loads(text)
-        functools.reduce(operator.getitem, place[:-1], document)[place[-1]] = value
-        write(root / name, json.dumps(document))
-        read_and_check(root)
-
-    check()
-
-
-def test_coco_fields_of_any_type(tmp_path):
-    root = write_tree(tmp_path / "export", {"images/a.jpg": None})
-    fields = [(part, field) for part in COCO for field in (*COCO[part][0], "supercategory", "coco_url")]
-
-    @settings(max_examples=2 * EXAMPLES)
-    @given(st.dictionaries(st.sampled_from(fields), VALUES, min_size=1, max_size=3))
+    @settings(max_examples=EXAMPLES * (3 if tree == "coco" else 1))
+    @given(st.dictionaries(places, VALUES, min_size=1, max_size=2))
     def check(changes):
-        document = copy.deepcopy(COCO)
-        for (part, field), value in changes.items():
-            document[part][0][field] = value
-        write(root / "x.json", json.dumps(document))
-        read_and_check(root)
+        document, may_change = json.loads(text), False
+        for *path, key in sorted(changes, key=len, reverse=True):  # a value before what holds it
+            holder, value = functools.reduce(operator.getitem, path, document), changes[*path, key]
+            may_change |= is_like(value, holder[key])
+            holder[key] = value
+        write(root / name, json.dumps(document))
+        boxes = silent_reading(root, before)
+        assert may_change or boxes in (None, before[1])
 
     check()

@@ -5,7 +5,7 @@ import pstats
 
 import pytest
 
-from autoassign_jax.formats.open import open_dataset
+from autoassign_jax import open_dataset
 from tests.formats.exports import BOX, YOLO_ROW, voc, write, write_image
 from tests.formats.writers import Photo, labelme
 

@@ -4,10 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from autoassign_jax.errors import InputError
-from autoassign_jax.formats.detect import detect
-from autoassign_jax.formats.open import open_dataset
-from tests.formats.exports import BOX, YOLO_ROW, coco, described, voc, write_tree
+from autoassign_jax import InputError, open_dataset
+from tests.formats.exports import BOX, YOLO_ROW, checked, coco, described, voc, write_tree
 
 ROW = f"0 {YOLO_ROW}\n"
 # The split's name, and the files: None is the image that the box belongs to, "other" one that it does not.
@@ -120,7 +118,7 @@ LAYOUTS = {
 def test_a_layout_gives_its_split_box_and_image(tmp_path, tool):
     split, files = LAYOUTS[tool]
     root = write_tree(tmp_path / "export", files)
-    assert list(detect(root).splits) == [split]
+    assert list(checked(root)["splits"]) == [split]
     dataset = open_dataset(root)
     assert described(dataset) == [[("cat", BOX)]]
     assert Path(dataset[0].read_image.path) == root / next(name for name in files if files[name] is None)
@@ -177,7 +175,7 @@ def test_links_that_lead_in_circles_are_not_followed(tmp_path):
     root = write_tree(tmp_path / "export", {"x.json": coco(), "a.jpg": None})
     (root / "again").symlink_to(root)
     (root / "self").symlink_to(root / "self")
-    assert list(detect(root).splits) == ["all"]
+    assert list(checked(root)["splits"]) == ["all"]
 
 
 @pytest.mark.parametrize(

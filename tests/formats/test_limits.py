@@ -12,8 +12,8 @@ from tests.formats.writers import WRITERS, Photo
 
 OPEN_EACH = """
 import json, resource, sys, psutil
-from autoassign_jax.formats.open import open_dataset
-from autoassign_jax.errors import InputError
+from autoassign_jax import open_dataset
+from autoassign_jax import InputError
 cap = psutil.Process().memory_info().vms + 2**29
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))

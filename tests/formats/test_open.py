@@ -1,3 +1,4 @@
+import collections
 import json
 import logging
 
@@ -5,11 +6,13 @@ import numpy as np
 import pytest
 from pycocotools.coco import COCO
 
-from autoassign_jax.config.data import DataConfig
-from autoassign_jax.data.checks import boxes_per_class
-from autoassign_jax.errors import InputError
-from autoassign_jax.formats.open import open_dataset, open_splits, share_classes
+from autoassign_jax import DataConfig, InputError, open_dataset
+from autoassign_jax.formats.open import open_splits, share_classes
 from tests.formats.exports import BOX, coco, described, write_tree
+
+
+def boxes_per_class(dataset):
+    return collections.Counter(name for boxes in described(dataset) for name, _ in boxes)
 
 
 def names(dataset):

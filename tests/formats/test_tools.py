@@ -6,10 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from autoassign_jax.errors import InputError
-from autoassign_jax.formats.detect import detect
-from autoassign_jax.formats.open import open_dataset
-from tests.formats.exports import BOX, described, kinds, write_tree
+from autoassign_jax import InputError, open_dataset
+from tests.formats.exports import BOX, checked, described, kinds, write_tree
 from tests.formats.writers import (
     VISDRONE_CLASSES,
     WRITERS,
@@ -60,7 +58,7 @@ def test_bccd_gives_the_samples_of_its_coco_file(shared, tmp_path, tool):
 def test_a_format_is_told_from_its_folder_or_its_file(tmp_path, tool):
     files = WRITERS[tool](PHOTOS)
     root = write_tree(tmp_path, files | IMAGES)
-    assert detect(root).format == detect(root / next(iter(files))).format == tool
+    assert checked(root)["format"] == checked(root / next(iter(files)))["format"] == tool
     dataset = open_dataset(root)
     assert described(dataset) == [photo.boxes for photo in PHOTOS] and not dataset.problems
     assert [sample.read_image.path for sample in dataset] == [str(root / name) for name in IMAGES]

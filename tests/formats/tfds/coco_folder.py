@@ -6,6 +6,10 @@ import zipfile
 import numpy as np
 from PIL import Image
 
+from autoassign_jax import open_dataset
+from autoassign_jax.formats.detect import detect
+from autoassign_jax.formats.tfds.layout import find_version_folder
+
 SPLITS = {"train": "train2017", "validation": "val2017"}
 CATEGORIES = {7: "Bär", 0: "ant", 300: "traffic cone"}
 
@@ -67,10 +71,18 @@ def write_zips(root, out):
     return {path: (out / path.rpartition("/")[2]).read_bytes() for path in paths.values()}
 
 
-def assert_same_as_json(splits, root):
-    assert list(splits) == list(SPLITS)
+def split_names(path):
+    return list(detect(path).splits)
+
+
+def is_tfds_directory(path):
+    return find_version_folder(path) is not None
+
+
+def assert_same_as_json(path, root):
+    assert split_names(path) == list(SPLITS)
     for split, name in SPLITS.items():
-        dataset, truth = splits[split](), json.loads(instances_path(root, name).read_bytes())
+        dataset, truth = open_dataset(path, split=split), json.loads(instances_path(root, name).read_bytes())
         categories = dict(zip(dataset.category_ids, dataset.class_names, strict=True))
         assert categories == {category["id"]: category["name"] for category in truth["categories"]}
         assert not dataset.problems

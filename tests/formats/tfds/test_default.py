@@ -7,14 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from autoassign_jax import download
-from autoassign_jax.errors import InputError
+from autoassign_jax import InputError, download
 from autoassign_jax.formats.tfds import prepare
-from autoassign_jax.formats.tfds.libraries import import_tfds
+from autoassign_jax.formats.tfds.layout import import_tfds
 from autoassign_jax.formats.tfds.prepare import ensure_coco
-from autoassign_jax.formats.tfds.reader import is_tfds_directory, read_tfds
 from tests.file_server import dead_url, serving
-from tests.formats.tfds.coco_folder import assert_same_as_json, write_zips
+from tests.formats.tfds.coco_folder import assert_same_as_json, is_tfds_directory, write_zips
 
 
 @pytest.fixture
@@ -41,7 +39,7 @@ def test_missing_coco_is_announced_downloaded_and_prepared_once(mirror, coco, tm
     with caplog.at_level(logging.INFO):
         assert ensure_coco() == tmp_path / "tfds"
     assert "20.4 GB" in caplog.text and all(record.levelno == logging.INFO for record in caplog.records)
-    assert_same_as_json(read_tfds(ensure_coco()), coco)
+    assert_same_as_json(ensure_coco(), coco)
     assert len(mirror.requests) == 3
     assert not list((tmp_path / "tfds").rglob("*.zip*"))
 
@@ -58,7 +56,7 @@ def test_an_interrupted_download_goes_on_where_it_stopped(official, coco, tmp_pa
         ensure_coco()
     assert not is_tfds_directory(tmp_path / "tfds")
     official.requests.clear()
-    assert_same_as_json(read_tfds(ensure_coco()), coco)
+    assert_same_as_json(ensure_coco(), coco)
     assert official.requests == [("/zips/val2017.zip", "bytes=2000-")]
 
 

@@ -14,12 +14,11 @@ from tensorboardX.record_writer import RecordWriter
 
 from autoassign_jax import DataConfig, InputError, open_dataset
 from autoassign_jax.formats.open import open_splits
-from autoassign_jax.formats.tfds import index
-from autoassign_jax.formats.tfds.libraries import import_example_class, import_tfds
+from autoassign_jax.formats.tfds import reader
+from autoassign_jax.formats.tfds.layout import import_example_class, import_tfds
 from autoassign_jax.formats.tfds.prepare import ensure_coco, prepare_coco
-from autoassign_jax.formats.tfds.reader import read_tfds
 from autoassign_jax.remote import files_under
-from tests.formats.tfds.coco_folder import assert_same_as_json
+from tests.formats.tfds.coco_folder import assert_same_as_json, split_names
 
 HEIGHT, WIDTH = 40, 80
 BOXES = [[8.0, 4, 40, 12], [20, 10, 60, 30]]
@@ -95,7 +94,7 @@ def test_boxes_classes_and_flags_are_read_by_their_features(tmp_path, spec):
     is_lvis = spec == "lvis"
     assert full.areas.tolist() == ([99, 99] if is_lvis else [256, 800])
     assert (full.absent_labels, full.partial_labels) == (((3, 5), (1,)) if is_lvis else (None, ()))
-    assert ("test" in read_tfds(folder)) == (spec in ("voc/2007", "kitti", "open_images_v4/300k"))
+    assert ("test" in split_names(folder)) == (spec in ("voc/2007", "kitti", "open_images_v4/300k"))
 
 
 def test_lvis_validates_on_its_whole_validation_split(tmp_path):
@@ -112,8 +111,8 @@ def test_a_directory_of_several_sets_asks_for_one(tmp_path):
 
 
 def test_of_readers_that_start_together_one_builds_the_index(tmp_path, monkeypatch):
-    folder, build, builds = write_set(tmp_path, "voc/2007"), index._build_index, []
-    monkeypatch.setattr(index, "_build_index", lambda x: (builds.append(x), time.sleep(0.3), build(x))[-1])
+    folder, build, builds = write_set(tmp_path, "voc/2007"), reader._build_index, []
+    monkeypatch.setattr(reader, "_build_index", lambda x: (builds.append(x), time.sleep(0.3), build(x))[-1])
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda _: len(open_dataset(folder)), range(3))) == [2, 2, 2]
     assert len(builds) == 1
@@ -123,8 +122,8 @@ def test_coco_is_prepared_into_a_bucket_and_copied_from_there_once(coco, bucket,
     folder = prepare_coco(epath.Path(bucket) / "tfds", coco)
     assert "dataset_info.json" in files_under(folder)
     monkeypatch.setenv("TFDS_DATA_DIR", f"{bucket}/tfds")
-    assert_same_as_json(read_tfds(ensure_coco()), coco)
-    monkeypatch.setattr("autoassign_jax.formats.tfds.fetch.copy_file", None)
+    assert_same_as_json(ensure_coco(), coco)
+    monkeypatch.setattr("autoassign_jax.formats.tfds.reader.copy_file", None)
     assert len(open_dataset(f"{bucket}/tfds", split="val")) == 4
     with pytest.raises(InputError, match="must be local"):
         open_dataset(f"{bucket}/photos")

@@ -9,13 +9,19 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
+from autoassign_jax import InputError, open_dataset
 from autoassign_jax.cli.prepare_coco import main
-from autoassign_jax.errors import InputError
-from autoassign_jax.formats.tfds import writer
-from autoassign_jax.formats.tfds.libraries import import_tfds
+from autoassign_jax.formats.tfds import prepare
+from autoassign_jax.formats.tfds.layout import import_tfds
 from autoassign_jax.formats.tfds.prepare import prepare_coco
-from autoassign_jax.formats.tfds.reader import is_tfds_directory, read_tfds
-from tests.formats.tfds.coco_folder import assert_same_as_json, edit, instances_path, write_zips
+from tests.formats.tfds.coco_folder import (
+    assert_same_as_json,
+    edit,
+    instances_path,
+    is_tfds_directory,
+    split_names,
+    write_zips,
+)
 
 
 @pytest.fixture
@@ -30,26 +36,26 @@ def modification_times(folder):
 def test_the_command_writes_to_the_users_directory_or_to_another(coco, root, tmp_path, capsys):
     assert main(["--from", str(coco)]) == 0
     assert "train: 9 images\nvalidation: 4 images" in capsys.readouterr().out
-    assert_same_as_json(read_tfds(root), coco)
+    assert_same_as_json(root, coco)
     assert main(["--from", str(coco), "--to", str(tmp_path / "other")]) == 0
-    assert read_tfds(tmp_path / "other")["train"]().category_ids == (0, 7, 300)
+    assert open_dataset(tmp_path / "other").category_ids == (0, 7, 300)
 
 
 def test_zips_are_read_without_unpacking_even_beside_a_half_unpacked_folder(coco, root, tmp_path):
     write_zips(coco, tmp_path / "zips")
     (tmp_path / "zips/train2017").mkdir()
-    assert_same_as_json(read_tfds(prepare_coco(root, tmp_path / "zips")), coco)
+    assert_same_as_json(prepare_coco(root, tmp_path / "zips"), coco)
 
 
 def test_zips_unpacked_each_into_its_own_folder_are_found(coco, root, tmp_path):
     write_zips(coco, tmp_path / "zips")
     for path in (tmp_path / "zips").iterdir():
         shutil.unpack_archive(path, tmp_path / "unpacked" / path.stem)
-    assert_same_as_json(read_tfds(prepare_coco(root, tmp_path / "unpacked")), coco)
+    assert_same_as_json(prepare_coco(root, tmp_path / "unpacked"), coco)
 
 
 def test_tfds_itself_opens_the_result_without_tensorflow_or_the_cloud(coco, root, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr(prepare, "SHARD_BYTES", 10_000)
     folder = prepare_coco(root, coco)
     tfds = import_tfds()
     assert tfds.core.utils.gcs_utils._is_gcs_disabled
@@ -75,16 +81,16 @@ def test_more_data_than_tfds_shuffles_in_memory_needs_no_tensorflow(coco, root, 
     import_tfds()
     shuffle = importlib.import_module("tensorflow_datasets.core.shuffle")
     monkeypatch.setattr(shuffle, "MAX_MEM_BUFFER_SIZE", 1)
-    monkeypatch.setattr(writer, "SHARD_BYTES", 1)
+    monkeypatch.setattr(prepare, "SHARD_BYTES", 1)
     folder = prepare_coco(root, coco)
     assert len(list(folder.glob("coco-train.*"))) == 9
-    assert_same_as_json(read_tfds(root), coco)
+    assert_same_as_json(root, coco)
     assert "tensorflow" not in sys.modules
 
 
 def test_an_interrupted_run_looks_unfinished_and_the_next_keeps_its_shards(coco, root, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 1)
-    record, calls = writer._record, []
+    monkeypatch.setattr(prepare, "SHARD_BYTES", 1)
+    record, calls = prepare._record, []
 
     def interrupted_once(*arguments):
         calls.append(arguments)
@@ -92,12 +98,12 @@ def test_an_interrupted_run_looks_unfinished_and_the_next_keeps_its_shards(coco,
             raise KeyboardInterrupt
         return record(*arguments)
 
-    monkeypatch.setattr(writer, "_record", interrupted_once)
+    monkeypatch.setattr(prepare, "_record", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         prepare_coco(root, coco)
     assert not any(is_tfds_directory(path) for path in (root, *root.rglob("*")))
 
-    assert_same_as_json(read_tfds(prepare_coco(root, coco)), coco)
+    assert_same_as_json(prepare_coco(root, coco), coco)
     assert len(calls) == 13 + 1
     assert not list(root.rglob(".incomplete*"))
 
@@ -120,14 +126,14 @@ def test_too_little_disk_is_reported_before_writing(coco, root, monkeypatch):
 
 def test_one_split_alone_is_prepared_with_a_warning(coco, root, caplog):
     shutil.rmtree(coco / "train2017")
-    assert list(read_tfds(prepare_coco(root, coco))) == ["validation"]
+    assert split_names(prepare_coco(root, coco)) == ["validation"]
     assert "train2017: it is left out" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_annotations_saved_on_windows_read_the_same(coco, root, encoding):
     instances_path(coco).write_text(instances_path(coco).read_text(), encoding=encoding)
-    assert_same_as_json(read_tfds(prepare_coco(root, coco)), coco)
+    assert_same_as_json(prepare_coco(root, coco), coco)
 
 
 def test_optional_fields_may_be_missing_and_boxes_may_pass_the_edge(coco, root):
@@ -137,7 +143,7 @@ def test_optional_fields_may_be_missing_and_boxes_may_pass_the_edge(coco, root):
         content["annotations"] = [{"image_id": image["id"], "category_id": 7, "bbox": [-2, 3, 200, 10]}]
 
     edit(coco, strip)
-    (sample,) = read_tfds(prepare_coco(root, coco))["train"]()
+    (sample,) = open_dataset(prepare_coco(root, coco))
     assert sample.boxes.tolist() == [[-2, 3, 198, 13]]
     assert (sample.areas.tolist(), sample.crowd.tolist()) == ([2000], [False])
 
@@ -149,11 +155,11 @@ def test_a_photo_annotated_after_its_exif_turn_is_stored_upright(coco, root):
     exif[ExifTags.Base.Orientation] = 6
     with Image.open(path) as file:
         file.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
-    splits = read_tfds(prepare_coco(root, coco))
+    prepare_coco(root, coco)
     with Image.open(path) as file:
         ImageOps.exif_transpose(file).save(path, "PNG")
     assert image["height"] != image["width"]
-    assert_same_as_json(splits, coco)
+    assert_same_as_json(root, coco)
 
 
 @pytest.mark.parametrize(
