@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
+from autoassign_jax.cli.main import print_table
 from autoassign_jax.cli.train import DEFAULT_CONFIG
 from autoassign_jax.config.data import BoxFormat
+from autoassign_jax.data.problems import Problem, printable, summarize
 from autoassign_jax.errors import InputError
 from autoassign_jax.files import cache_directory
 
@@ -54,10 +56,11 @@ def main(argv: Sequence[str]) -> int:
     arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign check-data")
 
     from autoassign_jax.config.files import load_config
-    from autoassign_jax.data.problems import printable, summarize
     from autoassign_jax.formats.detect import detect
     from autoassign_jax.formats.survey import survey
+    from autoassign_jax.remote import require_local
 
+    require_local(arguments.sheet, "--sheet")
     config = load_config(arguments.config)
     catalog = detect(arguments.path, arguments.images, arguments.box_format or config.data.box_format)
     found = survey(catalog, arguments.split, config)
@@ -66,26 +69,20 @@ def main(argv: Sequence[str]) -> int:
     if arguments.json:
         problems = list(map(dataclasses.asdict, found.problems))
         print(json.dumps({**found.figures, "contact_sheet": sheet and str(sheet), "problems": problems}))
+        if errors:
+            logger.error('The data set has errors: %d. They are listed under "problems".', errors)
     else:
         _print_figures(found.figures)
-        for severity in ("error", "warning"):
-            own = [problem for problem in found.problems if problem.severity == severity]
-            for paragraph in summarize(own, examples=None if arguments.all else _EXAMPLES):
-                print(f"\n{severity.capitalize()}: {paragraph}")
-        print(f"\nErrors: {errors:,}. Warnings: {len(found.problems) - errors:,}.")
+        _print_problems(found.problems, None if arguments.all else _EXAMPLES)
         if sheet:
             print(f"Contact sheet: {printable(str(sheet))}")
-    if errors and arguments.json:
-        logger.error('The data set has errors: %d. They are listed under "problems".', errors)
     return 2 if errors else 0
 
 
 def _draw_sheet(found: "Survey", path: Path | None) -> Path | None:
-    from autoassign_jax.remote import require_local
     from autoassign_jax.viz.boxes import save_picture
     from autoassign_jax.viz.contact_sheet import contact_sheet, sample_tile
 
-    require_local(path, "--sheet")
     # By name, so that an image in both train and trainval is shown once.
     samples: dict[object, tuple[str, Sample]] = {}
     for split, dataset in found.usable.items():
@@ -111,30 +108,27 @@ def _draw_sheet(found: "Survey", path: Path | None) -> Path | None:
 
 
 def _print_figures(figures: dict[str, Any]) -> None:
-    from autoassign_jax.data.problems import printable
-
     print(f"{figures['format']} in {printable(figures['path'])}\n")
-    columns = [*figures["splits"].items(), *([("total", figures)] if len(figures["splits"]) > 1 else [])]
-    rows = [["", *(name for name, _ in columns)]]
+    columns = list(figures["splits"].items())
+    if len(columns) > 1:
+        columns.append(("total", figures))
+    rows = []
     for key in ("images", "images_without_boxes", "boxes"):
         rows.append([key.replace("_", " "), *(f"{counts[key]:,}" for _, counts in columns)])
     for name in figures["class_names"]:
         rows.append([f"  {name}", *(f"{counts['boxes_per_class'].get(name, 0):,}" for _, counts in columns)])
-    _print_table(rows)
+    print_table(rows, headings=["", *(name for name, _ in columns)])
     sides = figures["box_sides"]
     if sides:
         print()
-        rows = [[f"  {view}", *(f"{side:.0f}" for side in row.values())] for view, row in sides.items()]
-        _print_table([["box side in pixels", *sides["annotated"]], *rows])
+        rows = [[f"  {kind}", *(f"{side:.0f}" for side in row.values())] for kind, row in sides.items()]
+        print_table(rows, headings=["box side in pixels", *sides["annotated"]])
 
 
-def _print_table(rows: list[list[str]]) -> None:
-    from rich.cells import cell_len
-
-    from autoassign_jax.data.problems import printable
-
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        print(row[0] + gaps[0], *(gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True)), sep="   ")
+def _print_problems(problems: Sequence[Problem], examples: int | None) -> None:
+    errors = [problem for problem in problems if problem.severity == "error"]
+    warnings = [problem for problem in problems if problem.severity == "warning"]
+    for label, own in (("Error", errors), ("Warning", warnings)):
+        for paragraph in summarize(own, examples=examples):
+            print(f"\n{label}: {paragraph}")
+    print(f"\nErrors: {len(errors):,}. Warnings: {len(warnings):,}.")

@@ -1,19 +1,28 @@
-"""`autoassign COMMAND`: finds the command, and turns expected errors into one message."""
+"""The frame of `autoassign COMMAND`: it sets up the process, runs the command, and words expected errors.
+
+The command line may change the settings of the whole process. Importing the library changes none. A command
+imports JAX only after it has parsed its flags, so that `--help` is quick.
+"""
 
 import contextlib
 import importlib
 import importlib.metadata
+import io
 import logging
 import os
 import sys
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from autoassign_jax.cli.log import show_log
-from autoassign_jax.cli.process import tune_process
+from rich.console import Console
+from rich.table import Table
+
+from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError, TrainingError
+from autoassign_jax.files import cache_directory
+from autoassign_jax.ops.process import keep_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command not in COMMANDS:
         print(f"There is no command {command!r}.\n{_USAGE}" if command else _USAGE, file=sys.stderr)
         return 2
-    show_log()
+    _show_log()
     tune_process()
     try:
         return importlib.import_module(f"autoassign_jax.cli.{command.replace('-', '_')}").main(arguments)
@@ -83,6 +92,63 @@ def _version() -> str:
     try:
         return importlib.metadata.version("autoassign-jax")
     except importlib.metadata.PackageNotFoundError:  # run from a clone
-        return tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"][
-            "version"
-        ]
+        project = Path(__file__).parents[2] / "pyproject.toml"
+        return tomllib.loads(project.read_text("utf-8"))["project"]["version"]
+
+
+def tune_process() -> None:
+    """Keep compiled programs between runs, and freed memory between steps. Call it before importing JAX."""
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_directory() / "compiled"))
+    keep_freed_memory()
+
+
+def print_table(rows: Sequence[Sequence[str]], *, headings: Sequence[str] | None = None) -> None:
+    """Print a column of labels and columns of figures. No cell is cut, wrapped, or read as markup."""
+    table = Table(*map(printable, headings or rows[0]), show_header=bool(headings), box=None, pad_edge=False)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for row in rows:
+        table.add_row(*map(printable, row))
+    Console(width=sys.maxsize, markup=False, emoji=False, highlight=False, force_jupyter=False).print(table)
+
+
+def _show_log() -> None:
+    """Print the package's log on stderr. A name that the terminal cannot show is escaped."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.stderr is sys.__stderr__ and sys.stderr is not None:
+        buffer = io.BufferedWriter(_ForgivingFile(sys.stderr.fileno(), "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(buffer, sys.stderr.encoding, "backslashreplace", line_buffering=True)
+    package = logging.getLogger("autoassign_jax")
+    package.handlers, package.propagate = [_StderrHandler()], False
+    package.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of each error it raises
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a damaged TIFF gets one message, ours
+    sys.unraisablehook = _show_unraisable
+
+
+class _StderrHandler(logging.Handler):
+    """Looks up `sys.stderr` for each record, so that lines appear above a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        try:
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        except OSError:  # a closed pipe or a full disk must not end the run
+            self.handleError(record)
+
+
+class _ForgivingFile(io.FileIO):
+    """What cannot be written is dropped: a closed terminal or pipe must not keep a run from being saved."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def _show_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    """When one of a checkpoint's reads fails, the others finish after Orbax has closed its event loop."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)

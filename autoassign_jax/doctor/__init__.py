@@ -1,1 +1,0 @@
-"""What `autoassign doctor` reports and checks."""
