@@ -1,94 +1,113 @@
-"""The docs stay true: links lead somewhere, the reference pages match the code, and the examples run.
+"""The docs stay true: links lead somewhere, commands parse, examples run, and the reference is current.
 
-The Python blocks of a page run in order, in a folder that holds a model at runs/quickstart. A block is only
-checked for its syntax and imports if it has a "path/to/" to fill in, or if its fence is "```python slow".
+The `python` blocks of a page run in order, in an empty folder, with the files of tests/examples.py. Code that
+needs a package which the tests lack, such as mmdetection, is fenced as `py`, and is only compiled.
 """
 
 import ast
+import dataclasses
 import functools
-import inspect
+import importlib
 import json
 import re
+import shlex
+import shutil
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+import tyro
+from markdown_it import MarkdownIt
 
 import autoassign_jax as aa
-from autoassign_jax.config.records import flatten, functions_of, to_record
+from autoassign_jax.cli.main import COMMANDS
+from autoassign_jax.cli.train import parse_config
+from autoassign_jax.config.records import functions_of, to_record
 from autoassign_jax.training.compiled_step import CompiledStep
 from autoassign_jax.training.step import MemoryPlan
+from docs import reference
+from tests import examples
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+STORED_RUN = ROOT / "tests/release_2/finished"
+COMMAND = re.compile(r"(?:^|&& |srun )\s*(autoassign |python train\.py )([^&|;\n]*)", re.MULTILINE)
+SHELL_WORDS = {"FILE": "quickstart", "CONFIG": "quickstart", "N": "1", "PIXELS": "128", "$id": "0"}
+"""What a reader puts in place of these words of a command."""
+REQUIRED = {
+    "export": "MODEL --format onnx --out PATH",
+    "eval": "MODEL --data PATH",
+    "predict": "MODEL FILES",
+    "check-data": "PATH",
+}
+"""What a sentence may leave out of a command whose flag it mentions."""
 
 
-def prose(path):
-    if path.suffix == ".ipynb":
-        cells = json.loads(path.read_bytes())["cells"]
-        return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
-    return BLOCK.sub("", path.read_text("utf-8"))
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-def anchors(path):
-    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+@functools.cache
+def tokens(page):
+    """The Markdown tokens of a page or of a notebook's prose, each followed by its inline ones."""
+    text = page.read_text("utf-8")
+    if page.suffix == ".ipynb":
+        cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "markdown"]
+        text = "\n\n".join("".join(cell["source"]) for cell in cells)
+    blocks = MarkdownIt().enable("table").parse(text)
+    return [token for block in blocks for token in (block, *(block.children or ()))]
+
+
+def anchors(page):
+    found = tokens(page)
+    headings = [found[index + 1].content for index, token in enumerate(found) if token.type == "heading_open"]
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def python_blocks(page):
-    return [
-        (fence, code) for fence, code in BLOCK.findall(page.read_text("utf-8")) if fence.startswith("python")
-    ]
+def fenced(page, language):
+    fences = [token for token in tokens(page) if token.type == "fence"]
+    return [fence.content for fence in fences if fence.info.split()[:1] == [language]]
 
 
-def table_rows(text):
-    return [
-        [cell.strip() for cell in line.split("|")[1:-1]]
-        for line in text.splitlines()
-        if line.startswith("| `")
-    ]
+def shell_text(page):
+    """All code of a page that may be a command or a flag."""
+    indented = [token.content for token in tokens(page) if token.type == "code_block"]
+    inline = [token.content for token in tokens(page) if token.type == "code_inline"]
+    for command, required in REQUIRED.items():
+        inline = [
+            code.replace(f"autoassign {command} -", f"autoassign {command} {required} -") for code in inline
+        ]
+    return "\n".join([*fenced(page, "sh"), *indented, *inline]).replace("\\\n", " ")
 
 
-@pytest.mark.parametrize(
-    "page", [*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda page: page.name
-)
-def test_relative_links_lead_to_a_file_and_a_heading(page):
-    broken = []
-    for link in re.findall(r"(?:\]\(|src=\")(?!\w+:)([^)\"\s]+)", prose(page)):
-        name, _, anchor = link.partition("#")
-        target = page.parent / name if name else page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
-            broken.append(link)
-    assert not broken
+def commands(page):
+    """The arguments of each `autoassign` command, of which train.py is one."""
+    for program, rest in COMMAND.findall(shell_text(page)):
+        words = [SHELL_WORDS.get(word, word) for word in shlex.split(rest, comments=True)]
+        yield words if program == "autoassign " else ["train", *words]
 
 
-def test_the_configuration_page_has_every_field_with_its_default():
-    documented = {}
-    for section in prose(ROOT / "docs/configuration.md").split("\n### ")[1:]:
-        prefix = section.split("`")[1] + "." if section.startswith("`") else ""
-        for names, default, _ in table_rows(section):
-            documented |= {prefix + name: default for name in re.findall(r"`(\w+)`", names)}
-    defaults = dict(flatten(to_record(aa.Config())))
-    assert documented.keys() == defaults.keys()
-    del documented["model.backbone.weights"]  # given in words
-    for name, text in documented.items():
-        assert json.dumps(eval(text.strip("`"))) == json.dumps(defaults[name]), name
+def parse(command, *arguments):
+    """Read a command's arguments as the command does, and run nothing."""
+    if command in ("--help", "--version"):
+        return
+    assert command in COMMANDS
+    if not arguments or arguments[0].startswith("--help"):
+        return
+    if command == "train":
+        parse_config(arguments)
+    else:
+        module = importlib.import_module(f"autoassign_jax.cli.{command.replace('-', '_')}")
+        tyro.cli(module.Arguments, args=arguments)
 
 
-def test_the_api_page_has_every_public_name_with_its_parameters_or_fields():
-    named = set()
-    for names, description in table_rows(prose(ROOT / "docs/api.md")):
-        for name, parameters in re.findall(r"`([\w.]+)(?:\((.*?)\))?`", names):
-            path = "AutoAssign.__call__" if name == "model" else name
-            value = functools.reduce(getattr, path.split("."), aa)
-            named.add(path.split(".")[0])
-            if parameters:
-                signature = inspect.signature(value.__init__ if inspect.isclass(value) else value)
-                assert re.findall(r"\w+", parameters) == [p for p in signature.parameters if p != "self"], (
-                    name
-                )
-            assert all(f"`{field}`" in description for field in getattr(value, "_fields", ())), name
-    assert named == set(aa.__all__)
+def field_names(config, prefix=""):
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        yield prefix + field.name
+        if dataclasses.is_dataclass(value):
+            yield from field_names(value, f"{prefix}{field.name}.")
 
 
 def check_config(config):
@@ -99,17 +118,68 @@ def check_config(config):
         step.jitted.eval_shape(*step.argument_shapes((64, 96), 8))
 
 
+@each([*PAGES, *NOTEBOOKS, ROOT / "CHANGELOG.md"])
+def test_relative_links_lead_to_a_file_and_a_heading(page):
+    links = [token.attrs[key] for token in tokens(page) for key in ("href", "src") if key in token.attrs]
+    broken = []
+    for link in map(urlsplit, links):
+        target = page.parent / link.path if link.path else page
+        if link.scheme:
+            continue
+        if not target.exists() or (link.fragment and link.fragment not in anchors(target)):
+            broken.append(link.geturl())
+    assert not broken
+
+
+def test_the_readme_leads_to_every_page():
+    links = {token.attrs.get("href") for token in tokens(ROOT / "README.md")}
+    assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= links
+
+
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_reference_is_what_the_docstrings_give(name):
+    committed = (ROOT / "docs" / name).read_text("utf-8")
+    assert committed == reference.PAGES[name](), "Run `python -m docs.reference`."
+
+
+def test_the_reference_lists_every_public_name():
+    assert set(aa.__all__) <= set(re.findall(r"`(\w+)[`(]", reference.api_page()))
+
+
+@each([page for page in PAGES if list(commands(page))])
+def test_the_commands_parse(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples.refuse_network(monkeypatch)
+    shutil.copytree(ROOT / "configs", "configs")
+    for words in commands(page):
+        if "--resume" in words[:-1]:
+            words[words.index("--resume") + 1] = str(STORED_RUN)
+        print("autoassign", *words)  # names the command that fails
+        parse(*words)
+
+
+def test_every_dotted_flag_is_a_field_of_the_config():
+    text = "\n".join(map(shell_text, PAGES))
+    flags = set(re.findall(r"--([a-z]+\.[a-z.-]+)", text)) - {"a.b"}  # which stands for any flag
+    names = {flag.replace(".no-", ".").replace("-", "_") for flag in flags}
+    assert names and names <= set(field_names(aa.Config()))
+
+
+def test_the_examples_for_other_environments_compile():
+    for page in PAGES:
+        for code in fenced(page, "py"):
+            ast.parse(code, page.name)
+
+
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::autoassign_jax.OutOfMemoryWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+@each([page for page in PAGES if fenced(page, "python")])
 def test_the_python_examples_run(page, untrained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    untrained.save("runs/quickstart/model")
+    examples.keep_small(monkeypatch)
+    examples.refuse_network(monkeypatch)
     namespace = {"__name__": "__main__"}
-    for fence, code in python_blocks(page):
-        module = ast.parse(code)
-        if fence == "python slow" or "path/to/" in code:
-            module.body = [x for x in module.body if isinstance(x, ast.Import | ast.ImportFrom)]
-        exec(compile(module, f"an example of {page.name}", "exec"), namespace)
+    for number, code in enumerate(fenced(page, "python"), start=1):
+        examples.write_placeholders(code, untrained)
+        exec(compile(examples.with_small_arrays(code), f"example {number} of {page.name}", "exec"), namespace)
         if "get_config" in namespace:
             check_config(namespace.pop("get_config")())
