@@ -9,11 +9,11 @@ from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.resize import resized_size
 from autoassign_jax.data.shapes import batch_shape
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.evaluation.classes import match_classes, relabelled
+from autoassign_jax.evaluation.classes import Labels, labels_by_name
 from autoassign_jax.evaluation.metrics import COCO_CAP, Evaluation, cap_for, object_counts, score
 from autoassign_jax.inference.detector import Detector
 from autoassign_jax.inference.runner import Runner
-from autoassign_jax.inference.selection import no_detections
+from autoassign_jax.inference.selection import no_detections, selected
 from autoassign_jax.models.saved import adjusted, checked_min_score
 from autoassign_jax.progress import progress_bar
 from autoassign_jax.structures import Prediction
@@ -64,24 +64,24 @@ def evaluate(
         "Detector(model, class_names, resize=config.data.resize), or use Detector.load(path).",
     )
     least = detector.min_score if min_score is None else checked_min_score(min_score)
-    evaluation, predicted = evaluate_matched(
-        adjusted(detector, tile=tile), dataset, by_id=False, min_score=least
+    require(len(dataset), "The data set to evaluate on has no images.")
+    labels = labels_by_name(detector.class_names, detector.category_ids, dataset)
+    evaluation, unreadable = predict_and_score(
+        adjusted(detector, tile=tile), dataset, labels, min_score=least
     )
-    if predicted.unreadable:
-        raise InputError(f"{unreadable_note(dataset, predicted.unreadable)} Restore them, or leave them out.")
+    if unreadable:
+        raise InputError(f"{unreadable_note(dataset, unreadable)} Restore them, or leave them out.")
     return evaluation
 
 
-def evaluate_matched(
-    detector: Detector, dataset: Dataset, *, by_id: bool, min_score: float
-) -> tuple[Evaluation, Predicted]:
-    """`evaluate`, with classes matched by name or by id, and the predictions with the data set's labels."""
-    require(len(dataset), "The data set to evaluate on has no images.")
-    labels = match_classes(detector.class_names, detector.category_ids, dataset, by_id=by_id)
+def predict_and_score(
+    detector: Detector, dataset: Dataset, labels: Labels, *, min_score: float
+) -> tuple[Evaluation, dict[int, str]]:
+    """The evaluation with the detector's classes as `labels`, and why some images could not be read."""
     predictions, unreadable = predict_dataset(detector, dataset)
-    predictions = [relabelled(prediction, labels) for prediction in predictions]
-    evaluation = score_detections(dataset, predictions, detector, min_score=min_score)
-    return evaluation, Predicted(predictions, unreadable)
+    predictions = [found._replace(labels=labels[found.labels]) for found in predictions]
+    predictions = [selected(found, found.labels >= 0) for found in predictions]
+    return score_detections(dataset, predictions, detector, min_score=min_score), unreadable
 
 
 def score_detections(

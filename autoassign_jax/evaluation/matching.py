@@ -1,7 +1,7 @@
 """Which detection overlaps which object, over a whole data set. The analysis of errors starts from this."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 from faster_coco_eval.core import mask
@@ -15,6 +15,8 @@ BACKGROUND_IOU = 0.1
 """A detection that overlaps no object by more than this is on the background."""
 _ROWS_AT_ONCE = 1000
 """A tiled image may have so many detections and objects that their whole IoU matrix would not fit."""
+
+Corners = Float[np.ndarray, "_ 4"]
 
 
 class Boxes(NamedTuple):
@@ -33,18 +35,17 @@ class Pairs(NamedTuple):
     ious: Float[np.ndarray, " pairs"]
     same_class: Bool[np.ndarray, " pairs"]
 
-    def where(self, keep: np.ndarray) -> "Pairs":
-        return Pairs(*(field[keep] for field in self))
+    def where(self, keep: np.ndarray) -> Self:
+        return self._make(field[keep] for field in self)
 
-    def one_to_one(self) -> "Pairs":
+    def one_to_one(self) -> Self:
         """Each pair in turn, unless an earlier one has taken its detection or its object."""
-        detections, objects, kept = set(), set(), []
-        for place, (one, other) in enumerate(
-            zip(self.detections.tolist(), self.objects.tolist(), strict=True)
-        ):
-            if one not in detections and other not in objects:
-                detections.add(one)
-                objects.add(other)
+        taken_detections, taken_objects, kept = set(), set(), []
+        pairs = zip(self.detections.tolist(), self.objects.tolist(), strict=True)
+        for place, (detection, target) in enumerate(pairs):
+            if detection not in taken_detections and target not in taken_objects:
+                taken_detections.add(detection)
+                taken_objects.add(target)
                 kept.append(place)
         return self.where(np.array(kept, int))
 
@@ -76,60 +77,64 @@ class Matches(NamedTuple):
 
 def match(dataset: Dataset, predictions: Sequence[Prediction]) -> Matches:
     """Match a prediction for each image, whose detections come best first."""
-    objects = _joined([(s.boxes[~s.crowd], s.labels[~s.crowd]) for s in dataset])
-    detections = _joined([(p.boxes, p.labels) for p in predictions])
+    objects = _joined([s.boxes[~s.crowd] for s in dataset], [s.labels[~s.crowd] for s in dataset])
+    detections = _joined([p.boxes for p in predictions], [p.labels for p in predictions])
     scores = np.concatenate([p.scores for p in predictions], dtype=float)
-    parts = zip(*_overlaps(objects, detections, len(dataset)), strict=True)
-    rows, columns, ious = map(np.concatenate, parts)
-    pairs = Pairs(rows, columns, ious, detections.labels[rows] == objects.labels[columns])
-    pairs = pairs.where(np.lexsort((-ious, rows)))
+    pairs = _pairs(detections, objects, len(dataset))
 
     hits = pairs.where(pairs.same_class & (pairs.ious >= MATCH_IOU)).one_to_one()
-    is_hit, found_at = np.zeros(len(scores), bool), np.full(len(objects.labels), -np.inf)
-    is_hit[hits.detections], found_at[hits.objects] = True, scores[hits.detections]
-    is_excused = np.concatenate(list(map(_excused, dataset, predictions)))
+    is_hit = np.zeros(len(scores), bool)
+    is_hit[hits.detections] = True
+    found_at = np.full(len(objects.labels), -np.inf)
+    found_at[hits.objects] = scores[hits.detections]
+    is_excused = np.concatenate(list(map(_is_excused, dataset, predictions)))
     return Matches(objects, detections, scores, pairs, is_hit, is_excused, found_at)
 
 
-def _joined(images: Sequence[tuple[np.ndarray, np.ndarray]]) -> Boxes:
-    corners, labels = map(np.concatenate, zip(*images, strict=True))
-    return Boxes(
-        np.repeat(np.arange(len(images)), [len(own) for own, _ in images]), corners, labels.astype(int)
-    )
-
-
-def _overlaps(objects: Boxes, detections: Boxes, images: int) -> Iterator[tuple[np.ndarray, ...]]:
-    yield np.zeros(0, int), np.zeros(0, int), np.zeros(0)
-    first_row, first_column = (
-        np.searchsorted(x.images, np.arange(images + 1)) for x in (detections, objects)
-    )
-    for image in np.unique(objects.images).tolist():
-        found = detections.corners[first_row[image] : first_row[image + 1]]
-        truth = objects.corners[first_column[image] : first_column[image + 1]]
-        rows, columns, ious = overlaps(found, truth, BACKGROUND_IOU)
-        yield first_row[image] + rows, first_column[image] + columns, ious
-
-
-def overlaps(
-    found: Float[np.ndarray, "found 4"], truth: Float[np.ndarray, "truth 4"], min_iou: float
-) -> tuple[np.ndarray, ...]:
+def overlaps(found: Corners, truth: Corners, min_iou: float) -> tuple[np.ndarray, ...]:
     """The places of each detection and object that overlap by `min_iou` or more, and their IoU."""
     parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
-    for start in range(0, len(found), _ROWS_AT_ONCE):
+    for start in range(0, len(found) if len(truth) else 0, _ROWS_AT_ONCE):
         ious = _ious(found[start : start + _ROWS_AT_ONCE], truth, crowd=False)
         rows, columns = np.nonzero(ious >= min_iou)
         parts.append((start + rows, columns, ious[rows, columns]))
     return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _excused(sample: Sample, prediction: Prediction) -> Bool[np.ndarray, " detections"]:
-    excused = np.isin(prediction.labels, sample.partial_labels)
-    if len(excused) and sample.crowd.any():
-        inside = _ious(prediction.boxes, sample.boxes[sample.crowd], crowd=True) >= MATCH_IOU
-        excused |= (inside & (prediction.labels[:, None] == sample.labels[sample.crowd])).any(axis=1)
-    return excused
+def coco_boxes(corners: Corners) -> Float[np.ndarray, "_ 4"]:
+    """x, y, width and height."""
+    corners = corners.astype(float)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
 
 
-def _ious(found: np.ndarray, truth: np.ndarray, *, crowd: bool) -> Float[np.ndarray, "found truth"]:
-    sized = (np.hstack([b[:, :2], b[:, 2:] - b[:, :2]], dtype=float) for b in (found, truth))
-    return np.asarray(mask.iou(*sized, [int(crowd)] * len(truth)))
+def _joined(corners: Sequence[Corners], labels: Sequence[np.ndarray]) -> Boxes:
+    images = np.repeat(np.arange(len(labels)), list(map(len, labels)))
+    return Boxes(images, np.concatenate(corners), np.concatenate(labels).astype(int))
+
+
+def _pairs(detections: Boxes, objects: Boxes, images: int) -> Pairs:
+    first_row = np.searchsorted(detections.images, np.arange(images + 1))
+    first_column = np.searchsorted(objects.images, np.arange(images + 1))
+    parts = []
+    for image in range(images):
+        found = detections.corners[first_row[image] : first_row[image + 1]]
+        truth = objects.corners[first_column[image] : first_column[image + 1]]
+        rows, columns, ious = overlaps(found, truth, BACKGROUND_IOU)
+        parts.append((first_row[image] + rows, first_column[image] + columns, ious))
+    rows, columns, ious = map(np.concatenate, zip(*parts, strict=True))
+    pairs = Pairs(rows, columns, ious, detections.labels[rows] == objects.labels[columns])
+    return pairs.where(np.lexsort((-ious, rows)))
+
+
+def _is_excused(sample: Sample, prediction: Prediction) -> Bool[np.ndarray, " detections"]:
+    is_excused = np.isin(prediction.labels, sample.partial_labels)
+    if len(is_excused) and sample.crowd.any():
+        is_inside = _ious(prediction.boxes, sample.boxes[sample.crowd], crowd=True) >= MATCH_IOU
+        is_same_class = prediction.labels[:, None] == sample.labels[sample.crowd]
+        is_excused |= (is_inside & is_same_class).any(axis=1)
+    return is_excused
+
+
+def _ious(found: Corners, truth: Corners, *, crowd: bool) -> Float[np.ndarray, "found truth"]:
+    """With a crowd, the intersection is divided by the detection's area alone."""
+    return np.asarray(mask.iou(coco_boxes(found), coco_boxes(truth), [int(crowd)] * len(truth)))

@@ -1,10 +1,10 @@
-"""Labelled boxes drawn on an image."""
+"""Labelled boxes drawn on an image, contact sheets of such pictures, and saving them."""
 
 import colorsys
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -25,6 +25,13 @@ _LINE_PER_TEXT = 1 / 6
 _JPEG_QUALITY = 92
 _LONGEST_JPEG_SIDE = 65_500
 _ROWS_AT_ONCE = 256
+_TILE = 448
+_GAP = 8
+_CAPTION_SIZE = 13
+_CAPTION_HEIGHT = 20
+_PAPER = (255, 255, 255)
+
+Picture = UInt8[np.ndarray, "_ _ 3"]
 
 
 class Mark(NamedTuple):
@@ -116,6 +123,46 @@ def _claim_place(
     y = min(rows, key=lambda y: np.count_nonzero(taken[y : y + height, x : x + width]), default=0)
     taken[y : y + height, x : x + width] = True
     return x, y
+
+
+def draw_scaled(image: Picture, marks: Sequence[Mark], side: int) -> Picture:
+    """The image with a longer side of `side`, marked after scaling so that the names stay sharp."""
+    height, width, _ = image.shape
+    size = [max(1, round(length * side / max(height, width))) for length in (width, height)]
+    picture = np.array(Image.fromarray(image).resize(size, Image.Resampling.LANCZOS, reducing_gap=3))
+    scale = np.tile(np.divide(size, (width, height)), 2)
+    draw_on(picture, [mark._replace(box=mark.box * scale) for mark in marks])
+    return picture
+
+
+def draw_tile(
+    image: Picture,
+    boxes: ArrayLike,
+    labels: ArrayLike,
+    class_names: Sequence[str],
+    scores: ArrayLike | None = None,
+) -> Picture:
+    """`draw_boxes` at the size of a contact sheet's tile."""
+    return draw_scaled(image, named_marks(boxes, labels, class_names, scores), _TILE)
+
+
+def contact_sheet(tiles: Sequence[Picture], captions: Sequence[str]) -> Picture:
+    """A grid of pictures from `draw_tile`, each with its caption below."""
+    columns = max(1, math.ceil(math.sqrt(len(tiles))))
+    rows = math.ceil(len(tiles) / columns)
+    step_x = _TILE + _GAP
+    step_y = max(map(len, tiles), default=0) + _CAPTION_HEIGHT + _GAP
+    sheet = Image.new("RGB", (columns * step_x + _GAP, rows * step_y + _GAP), _PAPER)
+    for position, (tile, caption) in enumerate(zip(tiles, captions, strict=True)):
+        row, column = divmod(position, columns)
+        x, y = _GAP + column * step_x, _GAP + row * step_y
+        sheet.paste(Image.fromarray(tile), (x, y))
+        sheet.paste(label_picture(caption, _CAPTION_SIZE, _PAPER, max_width=_TILE), (x, y + len(tile) + 1))
+    return np.array(sheet)
+
+
+def sample_tile(sample: Any, class_names: Sequence[str]) -> Picture:  # TEMPORARY: for cli/check_data.py
+    return draw_tile(sample.image, sample.boxes, sample.labels, class_names)
 
 
 def save_photo(path: Path, rgb: UInt8[np.ndarray, "height width 3"]) -> None:

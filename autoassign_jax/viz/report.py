@@ -1,138 +1,262 @@
-"""The report: a training run or an evaluation on one page that needs no other file."""
+"""The report: a training run or an evaluation on one page that needs no other file.
 
+This module works out what the page shows. Its words and markup are in report.html.jinja.
+"""
+
+import base64
+import collections
 import functools
+import io
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import jinja2
 import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
 
 from autoassign_jax.data.dataset import Dataset, shown_name
+from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError
-from autoassign_jax.evaluation.ignored import without_ignored_labels
-from autoassign_jax.evaluation.metrics import Evaluation, counted, is_federated
+from autoassign_jax.evaluation.analysis import Confusion
+from autoassign_jax.evaluation.metrics import Evaluation, is_federated, what_counts
 from autoassign_jax.files import write_text
+from autoassign_jax.inference.selection import at_least
 from autoassign_jax.remote import Place
-from autoassign_jax.structures import CenterPrior, Prediction
-from autoassign_jax.viz import verdicts
-from autoassign_jax.viz.advice import History, advice
-from autoassign_jax.viz.class_table import class_table
-from autoassign_jax.viz.curves import precision_recall, training_curves
-from autoassign_jax.viz.error_tables import confusion_table, cost_table
-from autoassign_jax.viz.html_parts import fraction, page, photo, plain_text, plot, table
-from autoassign_jax.viz.lettering import Colour
+from autoassign_jax.structures import CenterPrior
+from autoassign_jax.viz import figures
+from autoassign_jax.viz.boxes import Picture, contact_sheet, draw_tile, save_picture
+from autoassign_jax.viz.figures import History
 
+PICTURE = "detections.png"
+PAGE = "report.html"
+
+_PICTURED_IMAGES = 9
 _EXAMPLES = 4
+_JPEG_QUALITY = 88
+_MOST_CONFUSED_CLASSES = 20
+_OTHER_CLASSES = -1
+
+# What the advice rests on
+_WORTH_MENTION = 0.01
+"""The least gain in AP that is worth a user's time."""
+_FEW_BOXES = 30
+_LOOSE_RATIO = 0.6
+"""Boxes are loose if the AP at IoU 0.75 is under this share of that at 0.5."""
+_SMALL_AREA = 32**2
+_SMALL_RATIO = 0.5
+"""Small objects are weak if their AP is under this share of that of larger ones."""
+_BETTER_F1_SHIFT = 0.05
+
+Context = dict[str, Any]
+"""Values for the template."""
 
 
-class Scored(NamedTuple):
-    """A model or a results file, with a prediction for each image and how they did."""
+class Subject(NamedTuple):
+    """A model or a results file, and how it did. A training run also has its prior and its history."""
 
     name: str
-    predictions: Sequence[Prediction]
     evaluation: Evaluation
     prior: CenterPrior | None = None
+    history: History = ()
 
 
-def write_report(path: Place, dataset: Dataset, models: Sequence[Scored], *, history: History = ()) -> None:
-    """Write the page. `history` is the lines of a run's metrics.jsonl."""
-    dataset = without_ignored_labels(dataset)
-    parts = [_side_by_side(models)] if len(models) > 1 else []
-    parts += [_section(dataset, model, history) for model in models]
-    write_text(path, page(", ".join(model.name for model in models), "\n".join(parts)))
+def write_run_report(
+    folder: Place,
+    dataset: Dataset,
+    evaluation: Evaluation,
+    *,
+    prior: CenterPrior,
+    history: History,
+    with_page: bool,
+) -> None:
+    """Write a picture of the first images with their detections, and the page, into a run's folder."""
+    tiles, captions = [], []
+    for sample, found in zip(dataset[:_PICTURED_IMAGES], evaluation.predictions, strict=False):
+        boxes, scores, labels = at_least(found, evaluation.analysis.min_score)
+        try:
+            tiles.append(draw_tile(sample.image, boxes, labels, dataset.class_names, scores))
+        except (InputError, OSError):  # lost since it was scored, which need not cost the run its end
+            continue
+        captions.append(shown_name(sample))
+    save_picture(folder / PICTURE, contact_sheet(tiles, captions))
+    if with_page:
+        write_report(
+            folder / PAGE, dataset, [Subject(Path(folder).resolve().name, evaluation, prior, history)]
+        )
 
 
-def _side_by_side(models: Sequence[Scored]) -> str:
-    groups: dict[str, list[Mapping[str, float | None]]] = {
-        "Figure": [model.evaluation.metrics for model in models],
-        "AP of the class": [model.evaluation.ap_per_class for model in models],
-        "AP50 lost to": [model.evaluation.analysis.ap_lost for model in models],
-    }
-    names, tables = [plain_text(model.name) for model in models], []
-    for title, columns in groups.items():
-        rows = [[plain_text(key), *(fraction(column[key]) for column in columns)] for key in columns[0]]
-        tables.append(table([title, *names], rows))
-    return f'<h1>Side by side</h1>\n<div class="pictures">{"".join(tables)}</div>'
+def Scored(name: str, _: object, evaluation: Evaluation, prior: CenterPrior) -> Subject:  # TEMPORARY
+    return Subject(name, evaluation, prior)
 
 
-def _section(dataset: Dataset, model: Scored, history: History) -> str:
-    evaluation, analysis = model.evaluation, model.evaluation.analysis
-    figures = "".join(
-        f"<div><dt>{name}</dt><dd>{fraction(x)}</dd></div>" for name, x in evaluation.metrics.items()
+def write_report(path: Place, dataset: Dataset, models: Sequence[Subject], history: History = ()) -> None:
+    """Write the page, with a section for each model."""
+    models = [x._replace(history=history or x.history) for x in models]  # TEMPORARY, as is the parameter
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("autoassign_jax", "viz"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    found, false, missed = (int(counts.sum()) for counts in analysis.per_class)
+    environment.filters.update(fraction=_fraction, thousands="{:,}".format, svg_address=_svg_address)
+    page = environment.get_template("report.html.jinja").render(
+        models=[_section(dataset, model) for model in models],
+        dataset=dataset,
+        is_federated=is_federated(dataset),
+        colours=figures.COLOURS,
+    )
+    write_text(path, page)
+
+
+def _section(dataset: Dataset, model: Subject) -> Context:
+    evaluation, analysis = model.evaluation, model.evaluation.analysis
+    dataset, predictions = what_counts(dataset, evaluation.predictions, evaluation.max_detections)
+
+    def example(index: int) -> Context:
+        draw = functools.partial(
+            figures.verdict_picture, dataset, index, predictions[index], analysis.min_score
+        )
+        counts = {kind: of_image[index] for kind, of_image in analysis.per_image._asdict().items()}
+        return _photo(draw) | counts | {"name": shown_name(dataset[index])}
+
+    suspects = []
+    for suspect in analysis.suspects:
+        doubted = suspect.labelled or suspect.detected
+        assert doubted
+        x, y = np.reshape(doubted.box, (2, 2)).mean(axis=0)
+        about = {"kind": suspect.kind, "name": shown_name(dataset[suspect.image]), "x": x, "y": y}
+        suspects.append(_photo(functools.partial(figures.suspect_picture, dataset, suspect)) | about)
+
     ranking = analysis.per_image.ranking()
     best = ranking[: min(_EXAMPLES, math.ceil(len(ranking) / 2))]
     worst = ranking[len(best) :][::-1][:_EXAMPLES]
-    rules = " by the rules of LVIS" if is_federated(dataset) else ""
-    training = f"<h2>Training</h2>\n{plot(training_curves(history), 'Loss, AP, learning rate and speed')}"
-    return f"""<h1>AutoAssign: {plain_text(model.name)}</h1>
-<p>Images: {len(dataset):,}. Classes: {len(dataset.class_names):,}. AP is the mAP over IoU 0.5 to 0.95{rules},
-counting up to {evaluation.max_detections:,} detections in an image.</p>
-<dl>{figures}</dl>
-<p>At the score threshold {analysis.min_score:.3g} and IoU 0.5, {found:,} objects are found and
-{missed:,} are missed, with {false:,} false alarms.</p>
-<h2>What to do next</h2>
-<ol>{"".join(f"<li>{item}</li>" for item in advice(dataset, evaluation, history))}</ol>
-<h2>Where the AP is lost</h2>
-{cost_table(analysis.ap_lost)}
-<h2>Classes</h2>
-{class_table(evaluation, model.prior)}
-<h2>Confusion matrix</h2>
-{confusion_table(analysis.confusion, list(evaluation.ap_per_class))}
-<h2>Worst images</h2>
-<p>The colours mark {_key("hits", verdicts.HIT)}, {_key("false alarms", verdicts.FALSE)} and
-{_key("misses", verdicts.MISSED)}. Images are ranked by their own F1.</p>
-{_examples(dataset, model, worst)}
-<h2>Best images</h2>
-{_examples(dataset, model, best)}
-<h2>Likeliest labelling mistakes</h2>
-<p>Here {_key("the model", verdicts.DETECTED)} disagrees most firmly with
-{_key("the labels", verdicts.LABELLED)}. Either may be wrong.</p>
-{_suspects(dataset, evaluation)}
-<h2>Precision and recall</h2>
-{plot(precision_recall(evaluation.precision), "Precision over recall")}
-{training if history else ""}"""
+    classes = _classes(evaluation, model.prior)
+    return {
+        "name": model.name,
+        "evaluation": evaluation,
+        "analysis": analysis,
+        "advice": _advice(dataset, evaluation, classes, model.history),
+        "classes": sorted(classes, key=lambda row: math.inf if row["ap"] is None else -row["ap"]),
+        "prior_reach": None if model.prior is None else _reach(model.prior),
+        "confusion": _confusion_matrix(analysis.confusion, list(evaluation.ap_per_class)),
+        "worst": list(map(example, worst)),
+        "best": list(map(example, best)),
+        "suspects": suspects,
+        "precision_recall": figures.precision_recall(evaluation.precision),
+        "training_curves": figures.training_curves(model.history) if model.history else None,
+    }
 
 
-def _examples(dataset: Dataset, model: Scored, indices: Sequence[int]) -> str:
-    analysis, figures = model.evaluation.analysis, []
-    for index in indices:
-        (prediction,) = counted(
-            dataset.select([index]), [model.predictions[index]], model.evaluation.max_detections
-        )
-        found, false, missed = (counts[index] for counts in analysis.per_image)
-        draw = functools.partial(verdicts.verdict_picture, dataset, index, prediction, analysis.min_score)
-        figures.append(
-            _figure(draw, f"{shown_name(dataset[index])}: {found} found, {false} false, {missed} missed")
-        )
-    return _gallery(figures)
+def _classes(evaluation: Evaluation, prior: CenterPrior | None) -> list[Context]:
+    counts = evaluation.analysis.per_class
+    columns: dict[str, Iterable[Any]] = {
+        "name": evaluation.ap_per_class.keys(),
+        "ap": evaluation.ap_per_class.values(),
+        "boxes": counts.found + counts.missed,
+        "false": counts.false,
+        "precision": counts.precision(),
+        "recall": counts.recall(),
+        "curve": evaluation.precision,
+    }
+    if prior is not None:
+        # Only the square of sigma matters, so training is free to leave it negative.
+        mean, sigma = np.asarray(prior.mean), np.abs(np.asarray(prior.sigma))
+        is_finite = np.isfinite([mean, sigma]).all(axis=(0, 2))
+        columns |= {
+            "mean": mean,
+            "sigma": sigma,
+            "is_finite": is_finite,
+            "is_flat": np.isinf(sigma).all(axis=1),
+        }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _suspects(dataset: Dataset, evaluation: Evaluation) -> str:
-    figures = []
-    for suspect in evaluation.analysis.suspects:
-        mark = suspect.labelled or suspect.detected
-        assert mark
-        x, y = np.reshape(mark.box, (2, 2)).mean(axis=0)
-        caption = (
-            f"{suspect.kind.capitalize()}? {shown_name(dataset[suspect.image])}, at x {x:.0f}, y {y:.0f}"
-        )
-        figures.append(_figure(functools.partial(verdicts.suspect_picture, dataset, suspect), caption))
-    return _gallery(figures)
+def _reach(prior: CenterPrior) -> float:
+    """The half side of a square that holds every class's ellipse, in strides."""
+    extents = np.abs(np.asarray(prior.mean)) + np.abs(np.asarray(prior.sigma))
+    return float(np.ceil(np.nan_to_num(extents, posinf=0).max() + 0.5))
 
 
-def _figure(draw: Callable[[], verdicts.Picture], caption: str) -> str:
+def _confusion_matrix(confusion: Confusion, names: Sequence[str]) -> Context:
+    """Of many classes, those with the most errors get a row and a column, and the others share one."""
+    errors = collections.Counter[int | None]()
+    for (true, predicted), count in confusion.items():
+        errors.update(dict.fromkeys((true, predicted), 0 if true == predicted else count))
+    used = [label for label, _ in errors.most_common() if label is not None]
+    named = sorted(used[:_MOST_CONFUSED_CLASSES])
+    has_others = len(used) > len(named)
+    labels = [*named, _OTHER_CLASSES, None] if has_others else [*named, None]
+    counts = np.zeros((len(labels), len(labels)), int)
+    for pair, count in confusion.items():
+        row, column = (labels.index(label if label in labels else _OTHER_CLASSES) for label in pair)
+        counts[row, column] += count
+    return {"names": [names[label] for label in named], "has_others": has_others, "counts": counts.tolist()}
+
+
+def _advice(
+    dataset: Dataset, evaluation: Evaluation, classes: Sequence[Context], history: History
+) -> Context:
+    """The findings that the template turns into advice. Each list has the worst first."""
+    metrics, analysis = evaluation.metrics, evaluation.analysis
+    small_boxes = sum(np.count_nonzero(sample.areas <= _SMALL_AREA) for sample in dataset)
+    larger_ap = max(metrics["APm"], metrics["APl"])
+    aps = [ap for ap in (line.get("AP") for line in history) if ap is not None]
+    mix_ups = [x for x in evaluation.errors["confusion"] if len({x["true"], x["predicted"], None}) == 3]
+    rare = [(row["name"], row["boxes"]) for row in classes if 0 < row["boxes"] < _FEW_BOXES]
+    is_shifted = abs(analysis.best_min_score - analysis.min_score) >= _BETTER_F1_SHIFT
+    return {
+        "costs": _largest_first({kind: ap for kind, ap in analysis.ap_lost.items() if ap >= _WORTH_MENTION}),
+        "mix_ups": sorted(mix_ups, key=lambda cell: -cell["count"]),
+        "false_alarms": _largest_first({row["name"]: row["false"] for row in classes}),
+        "missed_shares": _largest_first({row["name"]: 1 - row["recall"] for row in classes}),
+        "small_objects_are_weak": small_boxes >= _FEW_BOXES
+        and 0 <= metrics["APs"] < _SMALL_RATIO * larger_ap,
+        "larger_ap": larger_ap,
+        "boxes_are_loose": metrics["AP75"] < _LOOSE_RATIO * metrics["AP50"],
+        "aps": aps,
+        "ap_is_rising": len(aps) > 1 and aps[-1] >= max(aps[:-1]) + _WORTH_MENTION,
+        "ap_has_fallen": len(aps) > 1 and aps[-1] <= max(aps) - 2 * _WORTH_MENTION,
+        "has_better_threshold": is_shifted and analysis.per_class.found.any(),
+        "rare_classes": sorted(rare, key=lambda item: item[1]),
+    }
+
+
+def _largest_first(values: Mapping[str, float]) -> list[tuple[str, float]]:
+    """The items whose value is above 0."""
+    return sorted((item for item in values.items() if item[1] > 0), key=lambda item: -item[1])
+
+
+def _photo(draw: Callable[[], Picture]) -> Context:
+    """A picture as an address that holds it, or else why its image cannot be read."""
     try:
-        picture = photo(draw(), "An image with its boxes")
+        picture = Image.fromarray(draw())
     except (InputError, OSError) as error:
-        picture = f"<p>{plain_text(str(error))}</p>"
-    return f"<figure>{picture}<figcaption>{plain_text(caption)}</figcaption></figure>"
+        return {"address": None, "error": str(error)}
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
+    return {"address": _data_address(file, "image/jpeg")}
 
 
-def _gallery(figures: Sequence[str]) -> str:
-    return f'<div class="pictures">{"".join(figures) or "<p>None.</p>"}</div>'
+def _svg_address(figure: Figure) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", metadata={"Date": None})
+    return _data_address(file, "image/svg+xml")
 
 
-def _key(text: str, colour: Colour) -> str:
-    return f'<span class="key" style="background:rgb{colour}">{text}</span>'
+def _data_address(file: io.BytesIO, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _fraction(value: float | None) -> str:
+    return "\N{EN DASH}" if value is None or math.isnan(value) or value < 0 else f"{value:.3f}"
+
+
+def _printable_text(value: object) -> object:
+    """Autoescaping leaves control characters and the undecodable bytes of a file's name as they are."""
+    is_text = isinstance(value, str) and not hasattr(value, "__html__")
+    return printable(str(value)) if is_text else value

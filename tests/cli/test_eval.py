@@ -4,10 +4,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from autoassign_jax import Detector, InputError, load_config
-from autoassign_jax.cli import predict
-from autoassign_jax.cli.eval import main
-from autoassign_jax.training.initial import build_model
+from autoassign_jax import Detector, build_model, load_config
+from tests.commands import run_command
 from tests.inference.finder import COLOURS, RESIZE, make_detector, rectangles
 
 CUSTOM_BACKBONE = """
@@ -52,91 +50,102 @@ def use(monkeypatch):
     return lambda detector: monkeypatch.setattr(Detector, "load", lambda *_, config: detector)
 
 
-def run_json(capsys, *arguments, status=0):
-    capsys.readouterr()
-    assert main([*map(str, arguments), "--json"]) == status
-    return json.loads(capsys.readouterr().out)
+def run_json(*arguments, status=0):
+    return json.loads(run_command("eval", *arguments, "--json", status=status).stdout)
 
 
-def test_a_model_is_scored_on_the_validation_split_with_classes_matched_by_name(use, capsys):
+def refusal(*arguments):
+    return run_command("eval", *arguments, status=2).stderr
+
+
+def words(done):
+    """The lines that were printed, without their alignment."""
+    return {" ".join(line.split()) for line in done.stdout.splitlines()}
+
+
+def test_a_model_is_scored_on_the_validation_split_with_classes_matched_by_name(use):
     use(make_detector(("red", "green", "violet")))
-    figures = run_json(capsys, "model", "--data", "data")
+    figures = run_json("model", "--data", "data")
     assert figures["ap_per_class"] == pytest.approx({"red": 1, "green": 1, "blue": 0})
     assert (figures["AP"], figures["split"], figures["images"]) == (pytest.approx(2 / 3), "val", 4)
-    assert main(["model", "--data", "data"]) == 0
-    assert {"AP50   0.667", "APs      -", "0.000  blue"} <= set(capsys.readouterr().out.splitlines())
+    lines = run_command("eval", "model", "--data", "data").stdout.splitlines()
+    assert {"AP50   0.667", "APs        -", "blue   0.000"} <= set(lines)
 
 
-def test_other_names_are_refused_unless_ids_are_to_match(use, capsys):
+def test_other_names_are_refused_unless_ids_are_to_match(use):
     use(make_detector(("rot", "grün", "blau"), (3, 2, 1)))
-    with pytest.raises(InputError, match="share no name"):
-        main(["model", "--data", "data"])
-    assert run_json(capsys, "model", "--data", "data", "--match-ids")["AP"] == pytest.approx(1)
+    assert "share no name" in refusal("model", "--data", "data")
+    assert run_json("model", "--data", "data", "--match-ids")["AP"] == pytest.approx(1)
 
 
-def test_an_unreadable_image_lowers_the_score_and_fails_the_command(use, capsys):
+def test_an_unreadable_image_lowers_the_score_and_fails_the_command(use):
     use(make_detector())
     Path("data/images/1.png").write_bytes(Path("data/images/1.png").read_bytes()[:100])
-    figures = run_json(capsys, "model", "--data", "data", status=2)
+    figures = run_json("model", "--data", "data", status=2)
     assert figures["unreadable"] == ["1.png"] and figures["ap_per_class"]["green"] == 0
 
 
 def test_a_split_without_boxes_is_refused():
-    with pytest.raises(InputError, match="no boxes to score"):
-        main(["model", "--data", "data", "--split", "train"])
+    assert "no boxes to score" in refusal("model", "--data", "data", "--split", "train")
 
 
-def test_what_predict_writes_is_scored_by_its_names(use, capsys):
+def test_what_predict_writes_is_scored_by_its_names(use):
     use(make_detector())
-    predict.main(["model", "data/images", "--no-pictures"])
-    assert run_json(capsys, "predictions/predictions.json", "--data", "data")["AP"] == pytest.approx(1)
+    run_command("predict", "model", "data/images", "--no-pictures")
+    assert run_json("predictions/predictions.json", "--data", "data")["AP"] == pytest.approx(1)
     for other, message in (("1.png", "both 'data/images/1.png' and '1.png'"), ("9.png", "no single image")):
         Path(other).write_bytes(Path("data/images/1.png").read_bytes())
-        predict.main(["model", "data/images", other, "--no-pictures", "--overwrite"])
-        with pytest.raises(InputError, match=message):
-            main(["predictions/predictions.json", "--data", "data"])
+        run_command("predict", "model", "data/images", other, "--no-pictures", "--overwrite")
+        assert message in refusal("predictions/predictions.json", "--data", "data")
 
 
-def test_a_plain_results_file_is_scored_by_its_ids(capsys):
+def test_a_plain_results_file_is_scored_by_its_ids():
     truth = json.loads(Path("data/val.json").read_text())["annotations"]
     Path("results.json").write_text(json.dumps([truth[1] | {"score": 0.5}]))
-    figures = run_json(capsys, "results.json", "--data", "data/val.json")
+    figures = run_json("results.json", "--data", "data/val.json")
     assert figures["ap_per_class"] == pytest.approx({"red": 0, "green": 1, "blue": 0})
 
 
 @pytest.mark.slow
-def test_both_commands_load_a_custom_backbone_given_its_config(capsys):
+def test_both_commands_load_a_custom_backbone_given_its_config():
     Path("custom.py").write_text(CUSTOM_BACKBONE)
     Detector(build_model(load_config("custom.py"), COLOURS), COLOURS, resize=RESIZE).save("model")
-    with pytest.raises(InputError, match="config"):
-        main(["model", "--data", "data"])
-    direct = run_json(capsys, "model", "--data", "data", "--config", "custom.py")
-    assert predict.main(["model", "data/images", "--config", "custom.py"]) == 0
-    assert direct["AP50"] > 0 and run_json(capsys, "predictions/predictions.json", "--data", "data") == direct
+    assert "config" in refusal("model", "--data", "data")
+    direct = run_json("model", "--data", "data", "--config", "custom.py")
+    run_command("predict", "model", "data/images", "--config", "custom.py")
+    assert direct["AP50"] > 0 and run_json("predictions/predictions.json", "--data", "data") == direct
 
 
-def test_models_and_results_are_set_side_by_side_with_their_errors(use, capsys):
+def test_models_and_results_are_set_side_by_side_with_their_errors(use):
     use(make_detector(("green", "red", "blue")))
     truth = json.loads(Path("data/val.json").read_text())["annotations"]
     Path("results.json").write_text(json.dumps([row | {"score": 0.5} for row in truth]))
-    swapped, perfect = run_json(
-        capsys, "model", "results.json", "--data", "data", "--report", "out/page.html"
-    )
+    swapped, perfect = run_json("model", "results.json", "--data", "data", "--report", "out/page.html")
     assert (swapped["model"], perfect["AP"]) == ("model", pytest.approx(1))
     assert swapped["errors"]["ap50_lost"]["class"] == pytest.approx(2 / 3)
     assert swapped["errors"]["recall"] == {"red": 0, "green": 0, "blue": 1}
     assert {"true": "red", "predicted": "green", "count": 2} in swapped["errors"]["confusion"]
     assert "Side by side" in Path("out/page.html").read_text("utf-8")
-    assert main(["model", "results.json", "--data", "data", "--errors"]) == 0
-    lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
-    assert {"model results.json", "AP50 0.333 1.000", "0.667 0.000 class", "2 0 red -> green"} <= lines
-    with pytest.raises(InputError, match="is left alone"):
-        main(["model", "--data", "data", "--report", "data/val.json"])
+    lines = words(run_command("eval", "model", "results.json", "--data", "data", "--errors"))
+    assert {"model results.json", "AP50 0.333 1.000", "class 0.667 0.000", "red -> green 2 0"} <= lines
+    assert "is left alone" in refusal("model", "--data", "data", "--report", "data/val.json")
 
 
-@pytest.mark.parametrize(
-    "case", ["dense_max_dets", "results_class_ids_from_one", "results_numeric_stems", "lvis_federated_eval"]
-)
-def test_the_perfect_results_of_bug_reports_score_one(case, shared, capsys):
-    folder = shared(f"data/cases/{case}")
-    assert run_json(capsys, folder / "results.json", "--data", folder / "data")["AP"] == pytest.approx(1)
+def test_names_are_printed_whole_and_as_they_are(monkeypatch):
+    names = ["[bold]:cat:[/]", "long " * 60 + "name", "\x1b[2Jwipe"]
+    document = json.loads(Path("data/val.json").read_text())
+    categories = [{"id": key, "name": name} for key, name in enumerate(names, 1)]
+    Path("data/val.json").write_text(json.dumps(document | {"categories": categories}))
+    Path("[red]a.json").write_text("[]")
+    monkeypatch.setenv("COLUMNS", "20")
+    lines = words(run_command("eval", "[red]a.json", "[red]a.json", "--data", "data"))
+    assert {"[red]a.json [red]a.json", *(f"{name} 0.000 0.000" for name in names[:2])} <= lines
+    assert "\\x1b[2Jwipe 0.000 0.000" in lines
+
+
+def test_the_only_split_is_scored_whole_with_a_warning_unless_a_run_tells_what_it_trained_on(use):
+    use(make_detector())
+    Path("data/train.json").unlink()
+    Path("data/val.json").rename("data/all.json")
+    done = run_command("eval", "model", "--data", "data", "--json")
+    assert json.loads(done.stdout)["images"] == 4 and "says nothing about new ones" in done.stderr

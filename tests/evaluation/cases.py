@@ -1,21 +1,64 @@
-"""Ground truth and results in COCO's format, as the package's own types."""
+"""Labels and results in COCO's format, and `autoassign eval` on them, in the working folder."""
 
 import json
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.evaluation.result_ids import as_predictions
-from autoassign_jax.evaluation.results_file import read_results
-from tests.data.synthetic import make_sample
+from tests.commands import run_command
 
 
-def predictions_of(dataset, rows, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "results.json").write_text(json.dumps(rows))
-        return as_predictions(dataset, read_results(Path(folder, "results.json")), **options)
+def truth_of(*images, classes=("a", "b", "c"), ids=None):
+    """An image is a list of objects, and an object is its corners, its label and perhaps `iscrowd`."""
+    ids = ids or range(1, len(classes) + 1)
+    annotations = [
+        {"image_id": key, "category_id": ids[label], "bbox": coco_box(*box), "iscrowd": int(any(crowd))}
+        for key, objects in enumerate(images, 1)
+        for box, label, *crowd in objects
+    ]
+    return {
+        "images": [{"id": key} for key in range(1, len(images) + 1)],
+        "categories": [{"id": key, "name": name} for key, name in zip(ids, classes, strict=True)],
+        "annotations": [
+            row | {"id": number, "area": row["bbox"][2] * row["bbox"][3]}
+            for number, row in enumerate(annotations, 1)
+        ],
+    }
+
+
+def results_of(*images):
+    """An image is a list of detections, and a detection is its corners, its label and its score."""
+    return [
+        {"image_id": key, "category_id": label + 1, "bbox": coco_box(*box), "score": score}
+        for key, detections in enumerate(images, 1)
+        for box, label, score in detections
+    ]
+
+
+def coco_box(x1, y1, x2, y2):
+    return [float(x) for x in (x1, y1, x2 - x1, y2 - y1)]
+
+
+def write_truth(truth, height=400, width=400):
+    """data/val.json, with the names and sizes that `truth` leaves out. Results are scored without images."""
+    images = [{"file_name": f"{x['id']}.png", "height": height, "width": width} | x for x in truth["images"]]
+    categories = [{"name": f"class {x['id']}"} | x for x in truth["categories"]]
+    Path("data").mkdir(exist_ok=True)
+    Path("data/val.json").write_text(json.dumps(truth | {"images": images, "categories": categories}))
+
+
+def run_eval(results, *flags, status=0):
+    """What the command prints for these rows and the data set in data/."""
+    Path("results.json").write_text(json.dumps(results))
+    return run_command("eval", "results.json", "--data", "data", *flags, status=status)
+
+
+def scored(results, *flags):
+    return json.loads(run_eval(results, "--json", "--errors", *flags).stdout)
+
+
+def refusal(results, *flags):
+    return run_eval(results, *flags, status=2).stderr
 
 
 def cocoapi_sample(folder):
@@ -40,20 +83,3 @@ def cluttered_case(seed):
             results.append(place | wrong[rng.integers(4)] | {"bbox": moved.tolist(), "score": rng.random()})
     images, categories = [{"id": key} for key in range(13)], [{"id": key} for key in range(1, 6)]
     return {"images": images, "categories": categories, "annotations": annotations}, results
-
-
-def as_dataset(truth):
-    category_ids = tuple(category["id"] for category in truth["categories"])
-    samples = []
-    for image in truth["images"]:
-        rows = [row for row in truth["annotations"] if row["image_id"] == image["id"]]
-        samples.append(
-            make_sample(
-                image_id=image["id"],
-                boxes=[(x, y, x + w, y + h) for x, y, w, h in (row["bbox"] for row in rows)],
-                labels=np.array([category_ids.index(row["category_id"]) for row in rows], int),
-                crowd=np.array([row["iscrowd"] for row in rows], bool),
-                areas=np.array([row["area"] for row in rows], float),
-            )
-        )
-    return Dataset(samples=samples, class_names=tuple(map(str, category_ids)), category_ids=category_ids)

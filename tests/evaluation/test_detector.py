@@ -6,10 +6,7 @@ import pytest
 
 from autoassign_jax import DecodeConfig, Detector, InputError, build_model, evaluate, load_config
 from autoassign_jax.evaluation.detector import predict_dataset
-from autoassign_jax.guard import OutOfMemoryWarning
-from autoassign_jax.inference import runner
 from tests.data.synthetic import make_sample
-from tests.guard.shortage import exhaust
 from tests.inference.finder import COLOURS, RESIZE, assert_same, make_detector, rectangles
 from tests.training.runs import TINY
 
@@ -56,22 +53,6 @@ def test_an_unreadable_image_is_an_error_and_no_lower_ap():
     samples[3] = dataclasses.replace(samples[3], read_image=broken)
     with pytest.raises(InputError, match=r"1 of the 5 images .* '3\.png': it is damaged"):
         evaluate(make_detector(), dataclasses.replace(DATASET, samples=samples))
-
-
-@pytest.mark.parametrize(
-    ("per_device", "fits", "remedy"),
-    [
-        (2, lambda images: len(images) <= 2, "in pieces of 2"),
-        (1, lambda images: len(images.devices()) == 1, "on the CPU"),
-    ],
-)
-def test_a_shortage_of_memory_changes_no_result(monkeypatch, per_device, fits, remedy):
-    wanted, detect = predict(), runner._detect
-    monkeypatch.setattr(runner, "images_per_device", lambda: per_device)
-    monkeypatch.setattr(runner, "_detect", lambda *given: detect(*given) if fits(given[1]) else exhaust())
-    with pytest.warns(OutOfMemoryWarning) as warnings:
-        assert_same(predict(), wanted)
-    assert [remedy in str(warning.message) for warning in warnings].count(True) == 1
 
 
 def test_the_cap_follows_the_detector_and_the_data(caplog):

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
+from PIL import Image
 
-from autoassign_jax.data.images import read_image
-from autoassign_jax.errors import InputError
-from autoassign_jax.viz.boxes import class_colour, draw_boxes, save_picture
-from autoassign_jax.viz.contact_sheet import contact_sheet, draw_tile
+from autoassign_jax import InputError, draw_boxes
+from autoassign_jax.viz.boxes import class_colour, contact_sheet, draw_tile, save_picture
 from autoassign_jax.viz.lettering import label_picture
 
 
@@ -45,8 +44,9 @@ def test_characters_stay_distinct_whichever_fonts_are_installed():
 def test_a_contact_sheet_shows_every_picture(tmp_path):
     colours = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
     pictures = [np.full((30 * n, 40, 3), colour, np.uint8) for n, colour in enumerate(colours, 1)]
-    save_picture(tmp_path / "new" / "sheet.png", contact_sheet(pictures, ["a", "b", "c"]))
-    sheet = read_image(tmp_path / "new" / "sheet.png")
+    tiles = [draw_tile(picture, [], [], []) for picture in pictures]
+    save_picture(tmp_path / "new" / "sheet.png", contact_sheet(tiles, ["a", "b", "c"]))
+    sheet = np.array(Image.open(tmp_path / "new" / "sheet.png"))
     assert all((sheet == np.array([[colour]])).all(axis=2).sum() > 10_000 for colour in colours)
     with pytest.raises(InputError, match=r"sheet\.txt"):
         save_picture(tmp_path / "sheet.txt", sheet)
