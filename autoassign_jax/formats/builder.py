@@ -15,8 +15,7 @@ from autoassign_jax.config.data import BoxFormat
 from autoassign_jax.data.dataset import Dataset, Origin, Sample
 from autoassign_jax.data.file_names import base_name
 from autoassign_jax.data.images import ImageFile
-from autoassign_jax.data.limits import MAX_BOXES_PER_IMAGE, MAX_CLASSES
-from autoassign_jax.data.problems import Problems
+from autoassign_jax.data.problems import MAX_BOXES_PER_IMAGE, MAX_CLASSES, Problems
 from autoassign_jax.errors import require
 from autoassign_jax.formats.locate import find_images
 from autoassign_jax.formats.rows import BoxRow, ClassRow, ImageRow, Reader, Row

@@ -10,8 +10,7 @@ from typing import Any
 
 import msgspec
 
-from autoassign_jax.data.limits import MAX_JSON_BYTES
-from autoassign_jax.data.problems import Problems
+from autoassign_jax.data.problems import MAX_JSON_BYTES, Problems
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.formats.rows import BoxRow, ClassRow, ImageRow, Reader, Row, warn_of_rotation
 from autoassign_jax.formats.splits import by_file, split_of_name

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from autoassign_jax.data.limits import MAX_TABLE_BYTES
-from autoassign_jax.data.problems import Problems
+from autoassign_jax.data.problems import MAX_TABLE_BYTES, Problems
 from autoassign_jax.errors import require
 from autoassign_jax.formats.rows import BoxRow, ClassRow, ImageRow, Reader, Row, read_together, warn_of_shape
 from autoassign_jax.formats.splits import by_file, split_named

@@ -16,7 +16,7 @@ from autoassign_jax.data.file_names import (
     without_upload_prefix,
 )
 from autoassign_jax.data.images import HEIF_SUFFIXES
-from autoassign_jax.data.limits import MAX_FOLDER_DEPTH, MAX_SEARCHED_FILES
+from autoassign_jax.data.problems import MAX_FOLDER_DEPTH, MAX_SEARCHED_FILES
 from autoassign_jax.errors import InputError
 
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data")

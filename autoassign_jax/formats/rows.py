@@ -10,8 +10,7 @@ import msgspec
 
 from autoassign_jax.config.data import BoxFormat
 from autoassign_jax.data.dataset import Problem
-from autoassign_jax.data.limits import MAX_BOXES_PER_IMAGE
-from autoassign_jax.data.problems import FileProblems, Problems
+from autoassign_jax.data.problems import MAX_BOXES_PER_IMAGE, FileProblems, Problems
 from autoassign_jax.errors import InputError
 from autoassign_jax.formats.values import Corners
 

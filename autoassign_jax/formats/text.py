@@ -13,14 +13,14 @@ from bs4 import UnicodeDammit
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
-from autoassign_jax.data.limits import (
+from autoassign_jax.data.problems import (
     MAX_BOXES_PER_IMAGE,
     MAX_LABEL_BYTES,
     MAX_NESTING,
     MAX_TABLE_BYTES,
     MEBIBYTE,
+    Problems,
 )
-from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.remote import Place
 

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Float
 
 from autoassign_jax.config.data import BoxFormat
-from autoassign_jax.data.limits import MAX_COORDINATE
 from autoassign_jax.data.pixels import require_within_limit
+from autoassign_jax.data.problems import MAX_COORDINATE
 from autoassign_jax.errors import InputError, require
 
 NO_BREAK_SPACE = "\xa0"

@@ -10,8 +10,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from autoassign_jax.data.file_names import base_name, fold, image_stem
-from autoassign_jax.data.limits import MAX_LABEL_BYTES, MAX_LIST_BYTES
-from autoassign_jax.data.problems import Problems
+from autoassign_jax.data.problems import MAX_LABEL_BYTES, MAX_LIST_BYTES, Problems
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.formats.folders import whole_folders
 from autoassign_jax.formats.rows import (

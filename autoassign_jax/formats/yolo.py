@@ -18,8 +18,13 @@ import yaml
 
 from autoassign_jax.data.file_names import base_name, fold, is_image, upload_name, without_upload_prefix
 from autoassign_jax.data.images import IMAGE_SUFFIXES
-from autoassign_jax.data.limits import MAX_LABEL_BYTES, MAX_LIST_BYTES, MAX_NESTING, MAX_YAML_BYTES
-from autoassign_jax.data.problems import Problems
+from autoassign_jax.data.problems import (
+    MAX_LABEL_BYTES,
+    MAX_LIST_BYTES,
+    MAX_NESTING,
+    MAX_YAML_BYTES,
+    Problems,
+)
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.formats.folders import LABEL_FOLDERS, ImageIndex, images_under, is_file, is_folder, walk
 from autoassign_jax.formats.rows import BoxRow, ClassRow, ImageRow, Reader, Row, warn_of_upload_prefix

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from autoassign_jax.data import limits
+from autoassign_jax.data import problems
 from tests.formats.exports import BOX, YOLO_ROW, coco, voc, write, write_tree
 from tests.formats.writers import WRITERS, Photo
 
@@ -54,8 +54,8 @@ def as_yolo(photos):
 
 FORMATS = WRITERS | {"COCO": as_coco, "VOC": as_voc, "YOLO": as_yolo}
 WITH_SIZES = ("LabelMe JSON", "CVAT XML", "Label Studio JSON", "CSV", "COCO", "VOC")
-LARGEST_FILES = {"COCO": limits.MAX_JSON_BYTES} | dict.fromkeys(
-    ("VOC", "YOLO", "VisDrone"), limits.MAX_LABEL_BYTES
+LARGEST_FILES = {"COCO": problems.MAX_JSON_BYTES} | dict.fromkeys(
+    ("VOC", "YOLO", "VisDrone"), problems.MAX_LABEL_BYTES
 )
 ENTITIES = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(10))
 
@@ -66,7 +66,7 @@ def cases(tool):
     def written(boxes, width=100):
         return FORMATS[tool]([Photo("a.jpg", width, 50, boxes)])
 
-    most, plain = limits.MAX_BOXES_PER_IMAGE, written([("car", BOX)])
+    most, plain = problems.MAX_BOXES_PER_IMAGE, written([("car", BOX)])
     name, text = next(iter(plain.items()))
     yield written([("car", BOX)] * most), "10000 boxes"
     yield written([("car", BOX)] * (most + 1)), "limit of 10,000"
@@ -84,7 +84,7 @@ def cases(tool):
     if tool == "LabelMe JSON":
         yield {name: '{"shapes": [' + "{}," * 10**7 + "{}]}"}, "too little memory"
     if tool == "CSV":
-        rows = (f"{n % 100}.jpg,100,50,class {n},1,1,5,5\n" for n in range(limits.MAX_CLASSES))
+        rows = (f"{n % 100}.jpg,100,50,class {n},1,1,5,5\n" for n in range(problems.MAX_CLASSES))
         yield {name: text + "".join(rows)}, "limit of 100,000 classes"
         yield {name: text + "a.jpg,,,car,1\n" * 10**6}, "over 10,000 errors"
 
@@ -100,7 +100,7 @@ def test_the_limits_hold_for_every_format(tmp_path):
         root = write_tree(tmp_path / f"{tool} large", files | {"images/a.jpg": None})
         name, text = next(iter(files.items()))
         with write(root / name, text).open("r+b") as file:
-            file.truncate(LARGEST_FILES.get(tool, limits.MAX_TABLE_BYTES) + 1)  # a hole takes no disk space
+            file.truncate(LARGEST_FILES.get(tool, problems.MAX_TABLE_BYTES) + 1)  # a hole takes no disk space
         expected[root] = "MiB for such a file"
     done = subprocess.run([sys.executable, "-c", OPEN_EACH, *expected], check=True, stdout=subprocess.PIPE)
     outcomes = dict(zip(expected, json.loads(done.stdout), strict=True))
