@@ -93,7 +93,7 @@ def main(argv: Sequence[str]) -> int:
     if arguments.json:
         output.print_json(outcomes, split, with_errors=with_errors)
     else:
-        output.print_tables(outcomes, with_errors=with_errors)
+        output.print_text(outcomes, with_errors=with_errors)
     if arguments.report:
         output.save_report(arguments.report.expanduser(), dataset, outcomes)
     return 2 if any(outcome.unreadable for outcome in outcomes) else 0

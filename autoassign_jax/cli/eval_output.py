@@ -3,16 +3,12 @@
 import collections
 import json
 import logging
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rich.console import Console
-from rich.table import Table
-
+from autoassign_jax.cli.main import print_table
 from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError
 from autoassign_jax.evaluation.metrics import Evaluation
 
@@ -49,21 +45,13 @@ def print_json(outcomes: Sequence[Outcome], split: str, *, with_errors: bool) ->
     print(json.dumps(records if len(records) > 1 else records[0]))
 
 
-def print_tables(outcomes: Sequence[Outcome], *, with_errors: bool) -> None:
+def print_text(outcomes: Sequence[Outcome], *, with_errors: bool) -> None:
     """With one model the columns have no heading."""
-    # Names are never markup, and no line is wrapped or cut to fit.
-    console = Console(markup=False, emoji=False, highlight=False, width=sys.maxsize)
-
-    def print_rows(rows: Sequence[Sequence[str]]) -> None:
-        table = Table("", box=None, pad_edge=False, show_header=len(outcomes) > 1)
-        for outcome in outcomes:
-            table.add_column(printable(str(outcome.model)), justify="right")
-        for row in rows:
-            table.add_row(*map(printable, row))
-        console.print(table)
+    headings = ["", *(str(outcome.model) for outcome in outcomes)] if len(outcomes) > 1 else None
 
     def print_figures(columns: Sequence[Mapping[str, float | None]]) -> None:
-        print_rows([[name, *(_figure(column[name]) for column in columns)] for name in columns[0]])
+        rows = [[name, *(_figure(column[name]) for column in columns)] for name in columns[0]]
+        print_table(rows, headings=headings)
 
     evaluations = [outcome.evaluation for outcome in outcomes]
     print_figures([each.metrics for each in evaluations])
@@ -79,8 +67,10 @@ def print_tables(outcomes: Sequence[Outcome], *, with_errors: bool) -> None:
     for key in ("precision", "recall"):
         print(f"\n{key.capitalize()} at the score {thresholds}")
         print_figures([each.errors[key] for each in evaluations])
-    print("\nThe commonest confusions (labelled -> detected)")
-    print_rows(_commonest_confusions(evaluations))
+    confusions = _commonest_confusions(evaluations)
+    if confusions:
+        print("\nThe commonest confusions (labelled -> detected)")
+        print_table(confusions, headings=headings)
 
 
 def _figure(value: float | None) -> str:

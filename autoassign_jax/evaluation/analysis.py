@@ -198,7 +198,11 @@ def _classify(matches: Matches) -> _Errors:
 
 
 def _ap_lost(matches: Matches, errors: _Errors, classes: int) -> dict[str, float]:
-    """The gain in AP at IoU 0.5 when each kind of error alone is put right."""
+    """The gain in AP at IoU 0.5 when each kind of error alone is put right.
+
+    An error of location is moved onto its object, and one of class gets its class. Any other false detection
+    is removed, and so is a missed object.
+    """
     kinds, targets = errors
     objects = matches.objects.labels
     is_unfound = np.isneginf(matches.found_at)

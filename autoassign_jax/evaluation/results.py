@@ -123,7 +123,7 @@ class _Rows(NamedTuple):
 def _parse(path: Path) -> _Rows:
     """Rows are decoded and packed one at a time, since there may be millions."""
     expected = "a results file, which is a JSON list of objects with image_id, category_id, bbox and score"
-    data = read_text(path, MAX_JSON_BYTES, Problems()).encode()
+    data = read_text(path, MAX_JSON_BYTES, Problems()).encode()  # a misread name is refused later
     raw_rows = parse_json(data, path, shape=list[msgspec.Raw], expected=expected)
     decoder = msgspec.json.Decoder(_Row)
     images: dict[tuple[Any, str | None], int] = {}

@@ -8,7 +8,7 @@ import collections
 import functools
 import io
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -154,7 +154,7 @@ def _section(dataset: Dataset, model: Subject) -> Context:
 
 def _classes(evaluation: Evaluation, prior: CenterPrior | None) -> list[Context]:
     counts = evaluation.analysis.per_class
-    columns: dict[str, Iterable[Any]] = {
+    columns: dict[str, Any] = {
         "name": evaluation.ap_per_class.keys(),
         "ap": evaluation.ap_per_class.values(),
         "boxes": counts.found + counts.missed,
@@ -166,7 +166,7 @@ def _classes(evaluation: Evaluation, prior: CenterPrior | None) -> list[Context]
     if prior is not None:
         # Only the square of sigma matters, so training is free to leave it negative.
         mean, sigma = np.asarray(prior.mean), np.abs(np.asarray(prior.sigma))
-        is_finite = np.isfinite([mean, sigma]).all(axis=(0, 2))
+        is_finite = np.isfinite(mean + sigma).all(axis=1)
         columns |= {
             "mean": mean,
             "sigma": sigma,

@@ -104,6 +104,8 @@ def test_a_plain_results_file_is_scored_by_its_ids():
     Path("results.json").write_text(json.dumps([truth[1] | {"score": 0.5}]))
     figures = run_json("results.json", "--data", "data/val.json")
     assert figures["ap_per_class"] == pytest.approx({"red": 0, "green": 1, "blue": 0})
+    Path("results.json").write_text(json.dumps([row | {"score": 0.5} for row in truth]))
+    assert "confusions" not in run_command("eval", "results.json", "--data", "data", "--errors").stdout
 
 
 @pytest.mark.slow
