@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from autoassign_jax import InputError
 from autoassign_jax import download as module
 from autoassign_jax.download import cached_download, download
-from autoassign_jax.errors import InputError
 from tests.file_server import dead_url, serving
 
 DATA = np.random.default_rng(0).bytes(50_000)

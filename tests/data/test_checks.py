@@ -1,46 +1,51 @@
+"""What `check-data` and `train` find wrong with images and boxes."""
+
+import json
+from unittest import mock
+
+import cv2
 import numpy as np
 import pytest
 
-from autoassign_jax import Config, ModelConfig
-from autoassign_jax.config.data import DataConfig, ResizeConfig
-from autoassign_jax.data import checks
-from autoassign_jax.data.checks import check_boxes, readable_images
-from autoassign_jax.data.problems import Problems
-from autoassign_jax.errors import InputError
-from autoassign_jax.formats.open import open_dataset
-from autoassign_jax.training.datasets import load_splits, report_on, select_images
-from tests.data.exports import coco, kinds, write, write_coco, write_image
+from tests.commands import run_command
+from tests.defaults.sets import planned
+from tests.formats.exports import coco, write, write_coco, write_image
 
-DOUBLING = DataConfig(resize=ResizeConfig(short_side=100, long_side=200))
+CONFIG = """
+import autoassign_jax as aa
+def get_config():
+    doubling = aa.DataConfig(resize=aa.ResizeConfig(short_side=100, long_side=200))
+    return aa.Config(data=doubling, model=aa.ModelConfig(strides={strides}))
+"""
 
 
-def problems_of(root, boxes):
+def problems_in(root, strides=(8, 16, 32)):
+    """With a config that doubles the images of 100 x 50 pixels."""
+    config = root / f"config_{strides[0]}.py"
+    config.write_text(CONFIG.format(strides=strides))
+    printed = run_command("check-data", root, "--config", config, "--json").stdout
+    return json.loads(printed)["problems"]
+
+
+def with_boxes(root, boxes):
     document = coco()
     document["annotations"] += [
-        {"id": i, "image_id": 0, "category_id": 1, "bbox": b} for i, b in enumerate(boxes)
+        {"id": i, "image_id": 0, "category_id": 1, "bbox": box} for i, box in enumerate(boxes)
     ]
-    problems = Problems()
-    dataset = open_dataset(write_coco(root / "x.json", document, root))
-    check_boxes(
-        readable_images(dataset, problems, name="x"),
-        Config(data=DOUBLING),
-        problems,
-        name="x",
-        is_training=True,
-    )
-    return problems
+    write_coco(root / "x.json", document, root)
+    return root
 
 
 def twenty_images(root):
     write_coco(root / "train.json", coco([f"{i}.jpg" for i in range(20)]), root)
     write_coco(root / "val.json", coco(["v.jpg"]), root)
-    return DataConfig(path=str(root))
+    return root
 
 
-def check(config):
-    data = select_images(load_splits(config, None, None), Config(data=config), {})
-    report_on(data, Config(data=config))
-    return data.train, data.val
+def refusal(root):
+    return run_command(
+        "train", "--config", "quickstart", "--data", root, "--out", root / "run", status=2
+    ).stderr
 
 
 @pytest.mark.parametrize(
@@ -55,12 +60,9 @@ def check(config):
     ],
 )
 def test_a_bad_box_is_named_by_file_and_entry(tmp_path, box, kind):
-    [problem] = problems_of(tmp_path, [box])
-    assert (problem.kind, problem.file, problem.entry) == (
-        kind,
-        str(tmp_path / "x.json"),
-        "annotation 0 (a.jpg)",
-    )
+    [problem] = problems_in(with_boxes(tmp_path, [box]))
+    assert problem["kind"] == kind
+    assert (problem["file"], problem["entry"]) == (str(tmp_path / "x.json"), "annotation 0 (a.jpg)")
 
 
 def test_too_small_means_that_no_point_lies_strictly_inside(tmp_path):
@@ -72,56 +74,51 @@ def test_too_small_means_that_no_point_lies_strictly_inside(tmp_path):
         for i, (x, y, width, height) in enumerate(2 * boxes)
         if not (any(x < p < x + width for p in points) and any(y < p < y + height for p in points))
     }
-    found = [problem for problem in problems_of(tmp_path, boxes.tolist()) if problem.kind == "box too small"]
-    assert {problem.entry for problem in found} == expected and 0 < len(expected) < 300
-    assert "--data.resize.short-side" in found[0].message and "--loss.force-topk" in found[0].message
+    found = [x for x in problems_in(with_boxes(tmp_path, boxes.tolist())) if x["kind"] == "box too small"]
+    assert {problem["entry"] for problem in found} == expected and 0 < len(expected) < 300
+    assert "--data.resize.short-side" in found[0]["message"] and "--loss.force-topk" in found[0]["message"]
 
 
 def test_the_models_finest_stride_decides_what_is_too_small(tmp_path):
-    dataset = open_dataset(write_coco(tmp_path / "x.json", coco(bbox=[4, 4, 4, 30]), tmp_path))
-    problems = Problems()
-    for strides in ((4, 8), (16, 32)):
-        config = Config(data=DOUBLING, model=ModelConfig(strides=strides))
-        check_boxes(dataset, config, problems, name="x", is_training=True)
-    assert len(problems) == 1 and "16 pixels apart" in problems[0].message
+    write_coco(tmp_path / "x.json", coco(bbox=[4, 4, 4, 30]), tmp_path)
+    assert not problems_in(tmp_path, strides=(4, 8))
+    [problem] = problems_in(tmp_path, strides=(16, 32))
+    assert problem["kind"] == "box too small" and "16 pixels apart" in problem["message"]
 
 
-def test_a_few_unreadable_images_are_left_out_by_name(tmp_path, caplog):
-    config = twenty_images(tmp_path)
+def test_a_few_unreadable_images_are_left_out_by_name(tmp_path):
+    twenty_images(tmp_path)
     (tmp_path / "3.jpg").unlink()
     write(tmp_path / "7.jpg", (tmp_path / "7.jpg").read_bytes()[:-40])
-    train, val = check(config)
-    assert (len(train), len(val)) == (18, 1)
-    assert "unreadable image (2)" in caplog.text and "3.jpg" in caplog.text and "7.jpg" in caplog.text
+    plan = planned("--data", tmp_path)
+    assert (len(plan.train), len(plan.val)) == (18, 1)
+    assert "unreadable image (2)" in plan.log and "3.jpg" in plan.log and "7.jpg" in plan.log
 
 
 def test_a_name_that_no_file_can_have_is_an_unreadable_image(tmp_path):
     write_coco(tmp_path / "x.json", coco(["a\0.jpg"]))
-    with pytest.raises(InputError, match="1 of the 1 images"):
-        check(DataConfig(path=str(tmp_path)))
+    assert "1 of the 1 images" in refusal(tmp_path)
 
 
 def test_many_unreadable_images_stop_the_run(tmp_path):
-    config = twenty_images(tmp_path)
+    twenty_images(tmp_path)
     for i in range(3):
         write_image(tmp_path / f"{i}.jpg", size=(60, 60))
-    with pytest.raises(InputError, match=r"3 of the 20 images.*annotated as 100x50"):
-        check(config)
+    message = refusal(tmp_path)
+    assert "3 of the 20 images" in message and "annotated as 100x50" in message
 
 
-def test_a_good_image_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
-    config, judged, judge = twenty_images(tmp_path), [], checks._judge
-    check(config)
-    monkeypatch.setattr(checks, "_judge", lambda file: judged.append(file.path) or judge(file))
-    write(tmp_path / "5.jpg", "ruined")
-    assert len(check(config)[0]) == 19 and judged == [str(tmp_path / "5.jpg")]
-
-
-def test_an_image_of_another_size_is_kept_with_a_warning(tmp_path):
-    dataset, problems = open_dataset(write_coco(tmp_path / "x.json", coco(), tmp_path)), Problems()
-    write_image(tmp_path / "a.jpg", size=(200, 100))
-    assert len(readable_images(dataset, problems, name="x")) == 1
-    assert kinds(problems) == ["image of another size"]
+def test_a_good_image_is_decoded_once_until_it_changes(tmp_path):
+    write_coco(tmp_path / "x.json", coco([f"{i}.jpg" for i in range(20)]), tmp_path)
+    assert not problems_in(tmp_path)
+    write_image(tmp_path / "5.jpg", size=(200, 100))
+    with (
+        mock.patch.object(cv2, "imdecode", wraps=cv2.imdecode) as decode,
+        mock.patch("autoassign_jax.cli.check_data._draw_sheet", return_value=None),  # which reads its own
+    ):
+        [problem] = problems_in(tmp_path)
+    assert (problem["kind"], problem["file"]) == ("image of another size", str(tmp_path / "5.jpg"))
+    assert decode.call_count == 1
 
 
 @pytest.mark.parametrize(
@@ -129,12 +126,11 @@ def test_an_image_of_another_size_is_kept_with_a_warning(tmp_path):
 )
 def test_nothing_to_learn_from_stops_the_run(tmp_path, box, message):
     write_coco(tmp_path / "x.json", coco(bbox=box), tmp_path)
-    with pytest.raises(InputError, match=message):
-        check(DataConfig(path=str(tmp_path)))
+    assert message in refusal(tmp_path)
 
 
-def test_a_misleading_validation_set_is_reported(tmp_path, caplog):
+def test_a_misleading_validation_set_is_reported(tmp_path):
     write_coco(tmp_path / "train.json", coco(), tmp_path)
     write_coco(tmp_path / "val.json", coco(categories=[(1, "dog")]))
-    check(DataConfig(path=str(tmp_path)))
-    assert "says nothing about new images" in caplog.text and "class without training boxes" in caplog.text
+    log = planned("--data", tmp_path).log
+    assert "says nothing about new images" in log and "class without training boxes" in log

@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from autoassign_jax.data.scenes import generate_scenes
+from autoassign_jax import generate_scenes
 
 
 @pytest.mark.parametrize("size", [128, 200])

@@ -8,8 +8,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from autoassign_jax import InputError, draw_boxes
-from autoassign_jax.data.images import image_size
+from autoassign_jax import Dataset, InputError, draw_boxes
 
 RGB = np.random.default_rng(0).integers(0, 256, (40, 56, 3), dtype=np.uint8)
 GREY = RGB[..., 0]
@@ -24,7 +23,8 @@ def read(tmp_path):
         path = tmp_path / "image.tif"
         path.write_bytes(content if isinstance(content, bytes) else tiff(content, **options))
         pixels = np.asarray(draw_boxes(path, np.zeros((0, 4)), np.zeros(0, int), ["thing"]))
-        assert image_size(path) == pixels.shape[:2]
+        [sample] = Dataset.from_arrays([path], [[]], [[]], ["thing"])  # which goes by the header
+        assert (sample.height, sample.width) == pixels.shape[:2]
         return pixels
 
     return read
