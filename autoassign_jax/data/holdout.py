@@ -17,7 +17,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -45,6 +45,7 @@ class Likeness(NamedTuple):
 NEAR_COPY = Likeness(look=0.93, iou=0.7, boxes=0.95)
 SAME_MOMENT = Likeness(look=0.85, iou=0.5, boxes=0.7)
 """Photos of a burst, or close frames of a video."""
+
 LAYOUT = 8
 """The side of the grid on which the boxes' centres are counted."""
 ORDERS, NEIGHBOURS, MAX_DIFFERING_BITS = 8, 2, 0.2
@@ -117,8 +118,9 @@ def _choose(
     has_boxes = _has_boxes(dataset, held)
     for draw, stretch in undecided:
         own = _class_counts(dataset, stretch)
-        is_wanted = draw < fraction or len(held) < least or (own and not has_boxes)
-        fits = len(held) + len(stretch) <= most or (own and not has_boxes and len(stretch) <= most)
+        brings_first_boxes = bool(own) and not has_boxes
+        is_wanted = draw < fraction or len(held) < least or brings_first_boxes
+        fits = len(held) + len(stretch) <= most or (brings_first_boxes and len(stretch) <= most)
         if is_wanted and fits and all(remaining[label] > count for label, count in own.items()):
             held += stretch
             remaining -= own
@@ -135,47 +137,62 @@ def _has_boxes(dataset: Dataset, positions: Sequence[int]) -> bool:
     return any(len(dataset[at].labels) for at in positions)
 
 
+class _Shot(NamedTuple):
+    images: Group
+    sequence: list[Group]
+    """The images of each shot of its sequence."""
+
+
 def _sequences(dataset: Dataset) -> list[list[Group]]:
     """The shots of each sequence, in the order of their names. Most sequences are one shot of one image."""
-    order = sorted(range(len(dataset)), key=lambda at: _natural(dataset[at]))
+    order = sorted(range(len(dataset)), key=lambda at: _Place.of(dataset[at]))
     samples = [dataset[at] for at in order]
     similar = _candidates(samples, samples)
     sequences: list[list[Group]] = []
-    homes: list[tuple[list[Group], Group]] = []
-    by_source: dict[str | None, tuple[list[Group], Group]] = {}
+    shot_of: list[_Shot] = []
+    by_source: dict[str | None, _Shot] = {}
     for rank, sample in enumerate(samples):
+        earlier = [shot_of[at] for at in (*similar.get(rank, ()), rank - 1) if 0 <= at < rank]
         # Only a shot's first image is compared, or a slow pan would be one shot from end to end.
-        nearby = {homes[at][1][0]: homes[at] for at in (*similar.get(rank, ()), rank - 1) if 0 <= at < rank}
-        copied = (home for first, home in nearby.items() if _are_alike(sample, dataset[first], SAME_MOMENT))
+        by_first = {dataset[shot.images[0]]: shot for shot in earlier}
+        copied = (shot for first, shot in by_first.items() if _are_alike(sample, first, SAME_MOMENT))
         source = _roboflow_source(sample)
-        home = by_source.get(source) or next(copied, None)
-        if home is None:
-            if rank and _follows(sample, samples[rank - 1]):
-                sequence = homes[-1][0]
-            else:
-                sequence = []
-                sequences.append(sequence)
-            home = sequence, []
-            sequence.append(home[1])
-        home[1].append(order[rank])
-        homes.append(home)
+        shot = by_source.get(source) or next(copied, None)
+        if shot is None:
+            is_next_frame = rank > 0 and _follows(sample, samples[rank - 1])
+            if not is_next_frame:
+                sequences.append([])
+            shot = _Shot([], shot_of[-1].sequence if is_next_frame else sequences[-1])
+            shot.sequence.append(shot.images)
+        shot.images.append(order[rank])
+        shot_of.append(shot)
         if source:
-            by_source.setdefault(source, home)
+            by_source.setdefault(source, shot)
     return sequences
 
 
-def _natural(sample: Sample) -> tuple[str, list[tuple[str, int]], str]:
-    """By folder and name, with frame 9 before frame 10."""
-    path = PurePath(path_of(sample))
-    parts = re.findall(r"([^0-9]*)([0-9]{0,18})", _source_name(sample))
-    return str(path.parent), [(text, int(digits or -1)) for text, digits in parts], path.name
+class _Place(NamedTuple):
+    """It sorts images by folder and name, with frame 9 before frame 10."""
+
+    folder: str
+    parts: list[tuple[str, int]]
+    """The name, as pieces of text and the number after each."""
+    name: str
+
+    @classmethod
+    def of(cls, sample: Sample) -> Self:
+        path = PurePath(path_of(sample))
+        parts = re.findall(r"([^0-9]*)([0-9]{0,18})", _source_name(sample))
+        return cls(str(path.parent), [(text, int(digits or -1)) for text, digits in parts], path.name)
 
 
 def _follows(sample: Sample, previous: Sample) -> bool:
-    (folder, parts, _), (previous_folder, previous_parts, _) = _natural(sample), _natural(previous)
-    is_numbered_alike = [text for text, _ in parts] == [text for text, _ in previous_parts]
-    correlation = float((_thumbnail(sample) * _thumbnail(previous)).sum())
-    return folder == previous_folder and is_numbered_alike and correlation >= NEXT_FRAME
+    """Whether two files in a row are frames of one video."""
+    own, other = _Place.of(sample), _Place.of(previous)
+    is_numbered_alike = [text for text, _ in own.parts] == [text for text, _ in other.parts]
+    if own.folder != other.folder or not is_numbered_alike:
+        return False
+    return float((_thumbnail(sample) * _thumbnail(previous)).sum()) >= NEXT_FRAME
 
 
 def _stretches(sequence: Sequence[Group], length: int) -> list[Group]:
