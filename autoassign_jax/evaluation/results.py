@@ -172,7 +172,7 @@ def _image_readings(
         "data": {sample.image_id: place for place, sample in enumerate(dataset)},
         "names": {key: places[0] for key, places in namesakes.items() if len(places) == 1},
     }
-    return _settle(column, tables, given, has_own_ids)
+    return _settle(column, tables, [sample.name for sample in dataset], given, has_own_ids)
 
 
 def _class_readings(
@@ -188,11 +188,15 @@ def _class_readings(
         "from-0": {label: label for label in labels},
         "from-1": {label + 1: label for label in labels},
     }
-    return _settle(column, tables, given, has_own_ids)
+    return _settle(column, tables, dataset.class_names, given, has_own_ids)
 
 
 def _settle(
-    column: _Column, tables: Mapping[str, Mapping[Any, int]], given: str | None, has_own_ids: bool
+    column: _Column,
+    tables: Mapping[str, Mapping[Any, int]],
+    names: Sequence[str],
+    given: str | None,
+    has_own_ids: bool,
 ) -> dict[str, Places]:
     """The reading that holds. After a data set's own ids come the other readings that would match too."""
     places = {
@@ -203,7 +207,7 @@ def _settle(
         is_new = not any(np.array_equal(places[name], earlier) for earlier in matching.values())
         if is_new and (places[name] >= 0).all():
             matching[name] = places[name]
-    hints = " ".join(f"If they are {_ID_WORDING[name]}, pass {column.flag} {name}." for name in matching)
+    hints = _hints(column, matching, names)
 
     usual = given or "data"
     if not matching or (has_own_ids and usual not in matching):
@@ -221,6 +225,18 @@ def _settle(
     if usual not in matching:
         logger.info("The results' %s values are read as %s.", column.field, _ID_WORDING[next(iter(matching))])
     return matching
+
+
+def _hints(column: _Column, readings: Mapping[str, Places], names: Sequence[str]) -> str:
+    """The flag of each reading, with what it makes of an id on which they differ."""
+    if not (readings and column.ids):
+        return ""
+    key = int(np.argmax(np.ptp(list(readings.values()), axis=0) > 0))
+    return " ".join(
+        f"If they are {_ID_WORDING[name]}, so that {column.ids[key]!r} is {names[places[key]]!r}, "
+        f"pass {column.flag} {name}."
+        for name, places in readings.items()
+    )
 
 
 def _by_file_name(names: Sequence[str], dataset: Dataset) -> Places:

@@ -138,6 +138,13 @@ def test_where_several_readings_match_the_user_is_asked_and_obeyed(results, flag
     assert ap < 0.1 and "far better" not in log
 
 
+def test_the_question_shows_what_each_reading_would_mean():
+    write_yolo()
+    question = refusal(perfect("number"))
+    assert "10 is '7.png', pass --image-ids data." in question
+    assert "10 is '10.png', pass --image-ids names." in question
+
+
 def test_ids_that_no_reading_matches_are_refused():
     write_yolo()
     assert "Were the results made for this data set" in refusal(perfect(first=5))
