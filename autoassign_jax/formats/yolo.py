@@ -539,6 +539,8 @@ def _warn_of_orphans(folders: dict[Path, _LabelFolder], claimed: set[Path], prob
 
 # The lines of the label files
 
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
+"""A spreadsheet's error, such as #DIV/0!, starts none."""
 _LARGEST_FRACTION = 2.0
 """Boxes may reach past the edge, but a value above this is in pixels."""
 _BOX_LENGTHS = (4, 5)
@@ -640,7 +642,7 @@ def _read_lines(
 ) -> Iterator[_Line]:
     with problems.catching("bad annotation file", image.file, ""):
         for line_number, line in read_box_lines(image.file, problems):
-            text = line.partition("#")[0].strip()
+            text = _COMMENT.sub("", line).strip()
             if not text:
                 continue
             with problems.catching("bad annotation", image.file, f"line {line_number}"):

@@ -1,8 +1,10 @@
 """Harmless changes to a file still read. Any other is refused or named, or changes only what it says."""
 
+import contextlib
 import csv
 import functools
 import io
+import itertools
 import json
 import operator
 import os
@@ -14,7 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoassign_jax import open_dataset
+from autoassign_jax import InputError, open_dataset
 from tests.commands import run_command
 from tests.formats.exports import BOX, YOLO_ROW, coco, described, voc, write, write_tree
 from tests.formats.writers import WRITERS, Photo
@@ -78,13 +80,16 @@ NOISE = st.sampled_from(WORDS).map(str.encode) | st.binary(max_size=3)
 
 
 def verdict(root):
-    """The kinds of problem that `check-data` names, and the boxes. None if the set is refused."""
+    """The kinds of problem that a user is told of, and the boxes. None if `check-data` refuses the set."""
     output = run_command("check-data", root, "--json", status=mock.ANY).stdout
     report = output and json.loads(output, parse_constant=pytest.fail)
     if not report or any(problem["severity"] == "error" for problem in report["problems"]):
         return None
     dataset = open_dataset(root)
-    kinds = {problem["kind"] for problem in report["problems"]}
+    # Only the reader's own problems count: a misread box may happen to be empty, or to pass the edge.
+    kinds = {problem.kind for problem in dataset.problems}
+    if report["images_without_boxes"]:
+        kinds.add("image without boxes")
     for sample in dataset:
         assert sample.boxes.shape == (len(sample.labels), 4) and np.isfinite(sample.boxes).all()
         assert len(sample.crowd) == len(sample.areas) == len(sample.labels)
@@ -187,6 +192,21 @@ def test_damage_that_spares_the_numbers_moves_no_box_in_silence(tmp_path, tree):
             assert corners_of(boxes) == corners_of(before[1])
 
     check()
+
+
+@pytest.mark.parametrize("tree", TREES)
+def test_a_typo_in_any_number_moves_no_box_in_silence(tmp_path, tree):
+    files = TREES[tree]
+    root = write_tree(tmp_path / "export", files | {"images/a.jpg": None})
+    expected = described(open_dataset(root))
+    for name, text in files.items():
+        content = text.encode()
+        for number, typo in itertools.product(NUMBER.finditer(content), [b"1O", b'"1O"', b"#N/A", b"1.2.3"]):
+            write(root / name, content[: number.start()] + typo + content[number.end() :])
+            with contextlib.suppress(InputError):
+                dataset = open_dataset(root)
+                assert dataset.problems or described(dataset) == expected, (number, typo)
+        write(root / name, content)
 
 
 def places_in(value, path=()):
