@@ -1,9 +1,10 @@
 from .config.data import AugmentConfig as AugmentConfig
 from .config.data import DataConfig as DataConfig
 from .config.data import ResizeConfig as ResizeConfig
-from .config.decode import DecodeConfig as DecodeConfig
+from .config.fields import AUTO as AUTO
 from .config.files import load_config as load_config
-from .config.loss import LossConfig as LossConfig
+from .config.method import DecodeConfig as DecodeConfig
+from .config.method import LossConfig as LossConfig
 from .config.model import BackboneConfig as BackboneConfig
 from .config.model import BackboneSpec as BackboneSpec
 from .config.model import ModelConfig as ModelConfig
@@ -15,12 +16,14 @@ from .config.training import ScheduleConfig as ScheduleConfig
 from .data.dataset import Dataset as Dataset
 from .data.dataset import Sample as Sample
 from .data.loader import batches as batches
-from .data.open import open_dataset as open_dataset
+from .data.resolve import resolve as resolve
 from .data.scenes import generate_scenes as generate_scenes
 from .errors import InputError as InputError
 from .errors import TrainingError as TrainingError
 from .evaluation.detector import evaluate as evaluate
 from .export.detector import export_detector as export_detector
+from .formats.open import open_dataset as open_dataset
+from .geometry import Grid as Grid
 from .guard import GuardReport as GuardReport
 from .guard import OutOfMemoryError as OutOfMemoryError
 from .guard import OutOfMemoryWarning as OutOfMemoryWarning
@@ -29,6 +32,7 @@ from .guard import oom_guard as oom_guard
 from .inference.detector import Detector as Detector
 from .losses.assignment import Assignment as Assignment
 from .losses.assignment import assign as assign
+from .losses.assignment import assignment_weights as assignment_weights
 from .losses.autoassign import autoassign_loss as autoassign_loss
 from .losses.autoassign import loss_normalizers as loss_normalizers
 from .losses.dw import dw_loss as dw_loss

@@ -1,66 +1,102 @@
 """The pytrees that the parts of the package hand to each other."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt8
+from jaxtyping import Array, Bool, Float, Int, Real, UInt8
 
+from autoassign_jax.errors import require
+from autoassign_jax.geometry import Grid, LevelShapes, Points, fit_strides
+
+Scalar = Float[Array, ""]
 Features = Float[np.ndarray, "rows columns channels"]
 
 
-class Extract(NamedTuple):
-    """From images of any sizes to what a frozen backbone gives for them."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HeadOutputs:
+    """The network's predictions, as a tuple of NHWC maps for each field, with the grid of their points.
 
-    compute: Callable[[Sequence[UInt8[np.ndarray, "_ _ 3"]]], list[Features]]
-    batch_size: int
-
-
-class HeadOutputs(NamedTuple):
-    """The network's predictions. Each field is a tuple with an NHWC map for each level, finest first.
+    It is a pytree whose `grid` is static, so `jit`, `grad`, `jax.tree.map` and `dataclasses.replace` keep it.
 
     Attributes:
-        cls_logits: The logit of each class.
+        cls_logits: The logit of each class: a (batch, height, width, classes) map per level, finest first.
         box_distances: The pixels from the point to the left, top, right and bottom edge of its box.
-        objectness_logits: The logit that the point lies on an object.
-
-    Example:
-        >>> model = build_model(load_config("quickstart"), ["cat", "dog"])
-        >>> [x.shape for x in jax.eval_shape(model, jnp.zeros((1, 128, 128, 3))).cls_logits[:2]]
-        [(1, 16, 16, 2), (1, 8, 8, 2)]
+        objectness_logits: The logit that the point lies on an object, in one channel.
+        grid: Where the points lie. State it for maps of your own, unless it is AutoAssign's.
     """
 
-    cls_logits: tuple[Float[Array, "batch _h _w classes"], ...]
-    box_distances: tuple[Float[Array, "batch _h _w 4"], ...]
-    objectness_logits: tuple[Float[Array, "batch _h _w 1"], ...]
+    cls_logits: tuple[Float[Array, "*batch _h _w classes"], ...]
+    box_distances: tuple[Float[Array, "*batch _h _w 4"], ...]
+    objectness_logits: tuple[Float[Array, "*batch _h _w 1"], ...]
+    grid: Grid = dataclasses.field(default=Grid(), kw_only=True, metadata={"static": True})
+
+    _fields = ("cls_logits", "box_distances", "objectness_logits")  # TEMPORARY
+
+    @property
+    def level_shapes(self) -> LevelShapes:
+        """The height and width of each level. Maps that do not fit the grid are refused."""
+        shapes = [level.shape[-3:-1] for level in self.cls_logits]
+        require(
+            fit_strides(shapes, self.grid.strides),
+            f"The outputs have {len(shapes)} levels of the sizes {shapes}, which do not fit the strides "
+            f"{self.grid.strides}. Build them with their own grid: HeadOutputs(..., grid=model.grid).",
+        )
+        for maps in (self.box_distances, self.objectness_logits):
+            others = [level.shape[-3:-1] for level in maps]
+            require(others == shapes, f"The outputs' fields have levels of other sizes: {shapes}, {others}.")
+        return shapes
+
+    @property
+    def points(self) -> Points:
+        """The `x`, `y` and `stride` of every point, in pixels: finest level first, and row by row."""
+        return self.grid.points(self.level_shapes)
+
+    @property
+    def boxes(self) -> Float[Array, "*batch points 4"]:
+        """The box that each of the `points` predicts, as x1, y1, x2, y2. It is not clipped to the image."""
+        points = self.points
+        left, top, right, bottom = jnp.unstack(_joined(self.box_distances), axis=-1)
+        x, y = jnp.broadcast_to(points.x, left.shape), jnp.broadcast_to(points.y, top.shape)
+        return jnp.stack([x - left, y - top, x + right, y + bottom], axis=-1)
+
+    @property
+    def scores(self) -> Float[Array, "*batch points classes"]:
+        """sigmoid(class) * sigmoid(objectness), at each of the `points`."""
+        return jax.nn.sigmoid(_joined(self.cls_logits)) * jax.nn.sigmoid(_joined(self.objectness_logits))
+
+
+def _joined(maps: Sequence[Float[Array, "*batch _h _w channels"]]) -> Float[Array, "*batch points channels"]:
+    rows = [jax.lax.collapse(jnp.asarray(x), x.ndim - 3, x.ndim - 1) for x in maps]
+    return jnp.concatenate(rows, axis=-2, dtype=jnp.float32)
 
 
 class CenterPrior(NamedTuple):
     """Each class's Gaussian over a box, as (x, y) and in strides.
 
     Attributes:
-        mean: Its offset from the box's centre.
-        sigma: Its width.
-
-    Example:
-        >>> prior = CenterPrior(mean=jnp.zeros((80, 2)), sigma=jnp.ones((80, 2)))  # as training starts
+        mean: Its offset from the box's centre, as a (classes, 2) array.
+        sigma: Its width, in the same shape.
     """
 
-    mean: Float[Array, "classes 2"]
-    sigma: Float[Array, "classes 2"]
+    mean: Float[Array, "*classes 2"]
+    sigma: Float[Array, "*classes 2"]
+
+    def of_class(self, label: Int[Array, ""]) -> Self:
+        return self._replace(mean=self.mean[label], sigma=self.sigma[label])
 
 
 class Targets(NamedTuple):
     """The ground truth of a batch, padded to one number of boxes.
 
     Attributes:
-        boxes: x1, y1, x2, y2 in the pixels of the network's input.
-        labels: The class of each box, counted from 0.
+        boxes: x1, y1, x2, y2 in the pixels of the network's input, as a (batch, slots, 4) array.
+        labels: The class of each box, from 0. That it is below the number of classes is not checked.
         valid: Which slots hold a box. The others are ignored, wherever they are and whatever they hold.
-
-    Example:
-        >>> boxes = np.float32([[[8, 8, 40, 24], [0, 0, 0, 0]]])  # one image, one box and one empty slot
-        >>> targets = Targets(boxes, labels=np.array([[2, 0]]), valid=np.array([[True, False]]))
     """
 
     boxes: Float[Array | np.ndarray, "*batch boxes 4"]
@@ -69,24 +105,20 @@ class Targets(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """The three terms of AutoAssign's loss, with their weights applied.
+    """The three terms of AutoAssign's loss, with their weights applied. Their sum is `total`.
 
     Attributes:
         pos: What the boxes cost.
         neg: What the points cost as background.
         center: The term that keeps the centre prior from collapsing.
-
-    Example:
-        >>> Losses(pos=1.0, neg=0.5, center=0.25).total
-        1.75
     """
 
-    pos: Float[Array, ""]
-    neg: Float[Array, ""]
-    center: Float[Array, ""]
+    pos: Scalar
+    neg: Scalar
+    center: Scalar
 
     @property
-    def total(self) -> Float[Array, ""]:
+    def total(self) -> Scalar:
         """What training minimises."""
         return self.pos + self.neg + self.center
 
@@ -98,30 +130,21 @@ class Normalizers(NamedTuple):
         boxes: The number of boxes.
         prior_mass: The sum of the centre prior over all boxes and points.
         images: The number of images.
-
-    Example:
-        >>> jax.tree.map(lambda a, b: a + b, Normalizers(3, 9.5, 2), Normalizers(1, 2.5, 2))
-        Normalizers(boxes=4, prior_mass=12.0, images=4)
     """
 
-    boxes: Float[Array, ""]
-    prior_mass: Float[Array, ""]
-    images: Float[Array, ""]
+    boxes: Scalar
+    prior_mass: Scalar
+    images: Scalar
 
 
 class Detections(NamedTuple):
     """A fixed number of detections for each image, best first, as `decode` gives them.
 
     Attributes:
-        boxes: x1, y1, x2, y2 in the pixels of the network's input.
+        boxes: x1, y1, x2, y2 in the pixels of the network's input, as a (batch, slots, 4) array.
         scores: From 0 to 1.
         labels: The class of each box.
         valid: Which slots hold a detection. The others hold zeros.
-
-    Example:
-        >>> found = Detections(np.ones((2, 4)), np.array([0.9, 0]), np.array([3, 0]), np.array([True, False]))
-        >>> found.labels[found.valid]
-        array([3])
     """
 
     boxes: Float[Array, "*batch detections 4"]
@@ -137,10 +160,6 @@ class Prediction(NamedTuple):
         boxes: x1, y1, x2, y2 in the original image's pixels.
         scores: From 0 to 1.
         labels: Indices into the detector's `class_names` and `category_ids`.
-
-    Example:
-        >>> boxes, scores, labels = Detector.load("runs/quickstart").predict(np.zeros((96, 96, 3), np.uint8))
-        >>> confident = boxes[scores >= 0.5]
     """
 
     boxes: Float[np.ndarray, "detections 4"]
@@ -169,14 +188,33 @@ class Prediction(NamedTuple):
         return supervision.Detections(self.boxes, confidence=self.scores, class_id=self.labels, data=data)
 
 
+class WithFeatures(NamedTuple):
+    """Images that come with what a frozen backbone gives for them. The network takes them like any others."""
+
+    pixels: Real[Array | np.ndarray, "batch height width 3"]
+    features: Float[Array | np.ndarray, "batch rows columns channels"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.pixels.shape
+
+
 class Batch(NamedTuple):
     """Resized RGB images, padded at the bottom and right to one shape, with their ground truth."""
 
-    images: UInt8[Array | np.ndarray, "batch height width 3"]
+    images: UInt8[Array | np.ndarray, "batch height width 3"] | WithFeatures
     image_sizes: Int[Array | np.ndarray, "batch 2"]
     """The height and width before padding."""
     targets: Targets
     indices: Int[Array | np.ndarray, " batch"]
     """Each image's place among those that are trained on."""
-    features: Float[Array | np.ndarray, "batch rows columns channels"] | None = None
-    """What a frozen backbone gives for the images, where training has cached that."""
+
+    @classmethod
+    def abstract(cls, batch_size: int, shape: Sequence[int], boxes: int) -> Self:
+        """The shapes and dtypes alone, for images padded to `shape` with `boxes` slots each."""
+
+        def rows(dtype: Any, *rest: int) -> Any:
+            return jax.ShapeDtypeStruct((batch_size, *rest), dtype)
+
+        targets = Targets(rows(np.float32, boxes, 4), rows(np.int32, boxes), rows(bool, boxes))
+        return cls(rows(np.uint8, *shape, 3), rows(np.int32, 2), targets, rows(np.int32))

@@ -1,32 +1,50 @@
-"""The input pipeline for training: augmented and padded batches, made ahead of time by threads."""
+"""The input pipeline for training: augmented and padded batches, made ahead of time by threads.
+
+Each row of a batch is pasted together from pieces of images. A piece is a whole image or, with `data.canvas`,
+a crop, of which a mosaic has four. All random numbers of a row follow from the seed, the step and the row,
+so the batches are the same for any number of hosts and threads, and after any resume. The order in which
+they are drawn is therefore part of what a stored run resumes on.
+"""
 
 import collections
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Generator, Sequence
+import math
+import threading
+from collections.abc import Callable, Generator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.training import Config
-from autoassign_jax.data.augment import Example, training_example, transformed_example
-from autoassign_jax.data.canvas import paint_canvas
-from autoassign_jax.data.dataset import Dataset, Sample
-from autoassign_jax.data.plan import BatchPlan
-from autoassign_jax.data.prefetch import prefetched
-from autoassign_jax.data.recipe import Recipe
-from autoassign_jax.data.resize import Shape, pad_batch
-from autoassign_jax.data.subset import training_subset, with_classes
-from autoassign_jax.data.views import View, Views
-from autoassign_jax.data.workers import worker_count
+from autoassign_jax.data import augment
+from autoassign_jax.data.augment import Example
+from autoassign_jax.data.checks import training_subset
+from autoassign_jax.data.dataset import Dataset, Sample, with_classes
+from autoassign_jax.data.plan import MOSAIC_PIECES, BatchPlan, cached_sides
+from autoassign_jax.data.prefetch import prefetched, worker_count
+from autoassign_jax.data.resize import Shape, scale_in_prediction, scaled_size
+from autoassign_jax.data.resolve import resolve
 from autoassign_jax.errors import InputError, TrainingError, require
-from autoassign_jax.structures import Batch, Extract, Targets
+from autoassign_jax.models.dinov2 import TOKEN_STRIDE, FeatureExtractor
+from autoassign_jax.structures import Batch, Features, WithFeatures
 
 logger = logging.getLogger(__name__)
 
-MAX_BLANKS_IN_A_ROW = 32
-"""More unreadable training images in a row mean that the disk is gone, not that a file is bad."""
+CELL = TOKEN_STRIDE
+"""Crops are cut and placed on a grid of so many pixels, which is that of the cached features."""
+CENTRE_RANGE = (0.3, 0.7)
+"""Where a mosaic's four pieces meet, as a share of its side."""
+MAX_UNREADABLE_IN_A_ROW = 32
+"""So many unreadable training images in a row mean that the disk is gone, not that a file is bad."""
+FILLED = 0.95
+"""The share of its entries from which a cache counts as filled."""
+_CACHE_STREAM = 2**31
+"""Keeps the random numbers of cached copies apart from those of steps."""
 
 
 def batches(dataset: Dataset, config: Config) -> Generator[Batch, None, None]:
@@ -47,66 +65,180 @@ def batches(dataset: Dataset, config: Config) -> Generator[Batch, None, None]:
         >>> batch.images.shape, batch.targets.boxes.shape
         ((8, 128, 128, 3), (8, 8, 4))
     """
-    dataset = with_classes(dataset, config.data.classes) if config.data.classes else dataset
+    chosen = with_classes(dataset, config.data.classes) if config.data.classes else dataset
     notes: list[str] = []
-    usable = training_subset(dataset[: config.data.max_train_images], config.data, notes)
+    usable = training_subset(chosen[: config.data.max_train_images], config.data, notes)
     for note in notes:
         logger.info("%s", note)
-    recipe = Recipe(config)
-    recipe.fit_to_devices(jax.device_count())
-    recipe.fit_to_data(usable)
-    recipe.log()
-    config = recipe.config
-    plan = BatchPlan(
-        usable, config.data, batch_size=config.batch_size, seed=config.seed, tile=config.decode.tile
-    )
-    return train_batches(plan, start_step=0)
+    return Pipeline(usable, resolve(config, usable)).batches()
 
 
-def train_batches(
-    plan: BatchPlan,
-    *,
-    start_step: int,
-    host_index: int = 0,
-    host_count: int = 1,
-    extract: Extract | None = None,
-) -> Generator[Batch, None, None]:
-    """This host's rows of the batches from `start_step` on, without end. `close()` ends its threads.
+class Place(NamedTuple):
+    """A rectangle of a batch's row, in pixels."""
 
-    An image's augmentation depends on the seed, the step and its row in the global batch alone, so the
-    global batches are the same for any number of hosts, and after any resume. With `extract`, the batches
-    carry cached features.
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+class Piece(NamedTuple):
+    """An augmented image or a crop of one, with its features if they are cached."""
+
+    example: Example
+    features: Features | None = None
+
+
+class Pipeline:
+    """The batches of a run. With an `extractor`, their images come with cached features.
+
+    Attributes:
+        plan: The images and the padded shape of each step.
     """
-    rows = np.split(np.arange(plan.batch_size), host_count)[host_index].tolist()
-    read, classes = _Reader(plan), len(plan.dataset.class_names)
 
-    def read_example(index: int, rng: np.random.Generator) -> Example:
-        return transformed_example(read(index), plan.config.augment, rng, classes=classes)
+    def __init__(self, dataset: Dataset, config: Config, extractor: FeatureExtractor | None = None) -> None:
+        config = without_auto(config)
+        self.plan = BatchPlan(
+            dataset, config.data, batch_size=config.batch_size, seed=config.seed, tile=config.decode.tile
+        )
+        self._config, self._tile, self._seed = config.data, config.decode.tile, config.seed
+        self._read = _Reader(dataset)
+        self._cache = None
+        if extractor and config.data.cached_views:
+            self._cache = _FeatureCache(extractor, self._fixed_copy, len(dataset), config.data.cache_gib)
 
-    views = Views(plan, read_example, extract)
+    @property
+    def filling_steps(self) -> int:
+        """After so many steps, the random draws have about filled the feature cache. It is 0 without one."""
+        if self._cache is None:
+            return 0
+        pieces = self.plan.batch_size * (1 + (MOSAIC_PIECES - 1) * self._config.augment.mosaic_probability)
+        return round(-math.log(1 - FILLED) * len(self.plan.dataset) * self._config.cached_views / pieces)
 
-    def view_of(index: int, shape: Shape, step: int, row: int) -> View:
-        rng = np.random.default_rng(np.random.SeedSequence(plan.seed, spawn_key=(step, row)))
-        if plan.canvas:
-            return paint_canvas(plan, views, index, step, rng)
-        return View(training_example(read(index), shape, plan.config, rng, classes=classes), None)
+    def largest_batch(self) -> Batch:
+        """The shapes and dtypes of the global batch with the most pixels."""
+        return self._abstract_batch(self.plan.batch_size, max(self.plan.shapes, key=math.prod))
 
-    def load(step: int) -> Batch:
-        shape, indices = plan.batch(step)
-        examples, features = zip(*(view_of(int(indices[row]), shape, step, row) for row in rows), strict=True)
-        images, sizes = pad_batch([example.image for example in examples], shape, len(rows))
-        targets, cached = _targets(examples, plan.max_boxes), np.stack(features) if extract else None
-        return Batch(images, sizes, targets, indices[rows].astype(np.int32), cached)
+    def batches(
+        self, *, start: int = 0, total_steps: float = math.inf, host_index: int = 0, host_count: int = 1
+    ) -> Generator[Batch, None, None]:
+        """This host's rows of the batches from the step `start` on, without end. `close()` ends its threads.
 
-    return prefetched(load, itertools.count(start_step), workers=worker_count(plan.config))
+        `total_steps` is the length of the run, whose last stretch has no mosaics.
+        """
+        rows = np.split(np.arange(self.plan.batch_size), host_count)[host_index].tolist()
+        load = functools.partial(self._batch, rows=rows, total_steps=total_steps)
+        return prefetched(load, itertools.count(start), workers=worker_count(self._config))
+
+    def _abstract_batch(self, batch_size: int, shape: Shape) -> Batch:
+        batch = Batch.abstract(batch_size, shape, self.plan.max_boxes)
+        if self._cache is None:
+            return batch
+        features = self._cache.extractor.abstract(batch.images.shape)
+        return batch._replace(images=WithFeatures(batch.images, features))  # type: ignore[arg-type]
+
+    def _batch(self, step: int, *, rows: list[int], total_steps: float) -> Batch:
+        shape, indices = self.plan.batch(step)
+        batch = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._abstract_batch(len(rows), shape))
+        batch.indices[:] = indices[rows]
+        pixels, features = batch.images if self._cache else (batch.images, None)
+        if self.plan.canvas:
+            pixels[:] = augment.BLANK
+        allows_mosaic = step < self._config.augment.mosaic_until * total_steps
+
+        for slot, row in enumerate(rows):
+            rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(step, row)))
+            for index, place in self._layout(int(indices[row]), shape, rng, allows_mosaic=allows_mosaic):
+                example, cells = self._piece(index, (place.height, place.width), rng)
+                example = augment.recoloured(example, self._config.augment, rng)
+                _paste(example.image, pixels[slot], place.top, place.left)
+                if cells is not None:
+                    _paste(cells, features[slot], place.top // CELL, place.left // CELL)  # type: ignore[index]
+                _add_boxes(example, batch, slot, place)
+            batch.image_sizes[slot] = shape if self.plan.canvas else example.image.shape[:2]
+        return batch
+
+    def _layout(
+        self, index: int, shape: Shape, rng: np.random.Generator, *, allows_mosaic: bool
+    ) -> list[tuple[int, Place]]:
+        """Which images go where in a row: the planned one alone, or in a mosaic with three random others."""
+        may_be_mosaic = self.plan.canvas and allows_mosaic
+        if not (may_be_mosaic and rng.random() < self._config.augment.mosaic_probability):
+            return [(index, Place(0, 0, *shape))]
+        side = self.plan.canvas
+        y, x = (np.round(rng.uniform(*CENTRE_RANGE, 2) * side / CELL).astype(int) * CELL).tolist()
+        places = [
+            Place(0, 0, y, x),
+            Place(0, x, y, side - x),
+            Place(y, 0, side - y, x),
+            Place(y, x, side - y, side - x),
+        ]
+        others = rng.integers(len(self.plan.dataset), size=len(places) - 1).tolist()
+        return list(zip([index, *others], places, strict=True))
+
+    def _piece(self, index: int, shape: Shape, rng: np.random.Generator) -> Piece:
+        """The image `index`, zoomed, flipped and turned at random, and cut to at most `shape`."""
+        if not self.plan.canvas:
+            return Piece(augment.whole_image(self._example(index, rng), shape, self._config, rng))
+        if self._cache:
+            example, features = self._cache[index, int(rng.integers(self._config.cached_views))]
+        else:
+            example, features = (
+                self._copy(index, rng, lambda sides: np.minimum(sides, self.plan.canvas)),
+                None,
+            )
+        top, left = augment.crop_corner(example, shape, rng, step=CELL)
+        if features is not None:
+            features = features[top // CELL :, left // CELL :][: shape[0] // CELL, : shape[1] // CELL]
+        return Piece(augment.cropped(example, top, left, shape), features)
+
+    def _fixed_copy(self, index: int, number: int) -> Example:
+        """One of the few augmented copies of an image whose features are cached."""
+        rng = np.random.default_rng(
+            np.random.SeedSequence(self._seed, spawn_key=(_CACHE_STREAM, index, number))
+        )
+        return self._copy(index, rng, functools.partial(cached_sides, canvas=self.plan.canvas))
+
+    def _copy(
+        self, index: int, rng: np.random.Generator, kept_sides: Callable[[Shape], np.ndarray]
+    ) -> Example:
+        """An augmented copy to cut crops from. `kept_sides` gives its shape for that of the zoomed image."""
+        example = self._example(index, rng)
+        scale = scale_in_prediction(example.size, self._config.resize, self._tile)
+        scale *= augment.random_zoom(self._config.augment, rng)
+        height, width = kept_sides(scaled_size(example.size, scale)).tolist()
+        return augment.zoomed_part(example, scale, (height, width), self._config.augment, rng)
+
+    def _example(self, index: int, rng: np.random.Generator) -> Example:
+        classes = len(self.plan.dataset.class_names)
+        return augment.transformed_example(self._read(index), self._config.augment, rng, classes=classes)
+
+
+def _paste(piece: np.ndarray, onto: np.ndarray, top: int, left: int) -> None:
+    onto[top : top + piece.shape[0], left : left + piece.shape[1]] = piece
+
+
+def _add_boxes(example: Example, batch: Batch, slot: int, place: Place) -> None:
+    """Write the boxes of a pasted example into the next free slots of its row."""
+    boxes, labels, valid = (np.asarray(field)[slot] for field in batch.targets)
+    start = valid.sum()
+    end = start + len(example.labels)
+    require(
+        end <= len(valid),
+        f"data.augment.transform returned {end} boxes for one image, and batches of this data set have "
+        f"room for {len(valid)}. Let it add fewer.",
+    )
+    boxes[start:end] = example.boxes + np.array([place.left, place.top] * 2)
+    labels[start:end] = example.labels
+    valid[start:end] = True
 
 
 class _Reader:
-    """Gives a sample with its pixels read, or else a blank. One bad file must not end a long run."""
+    """Gives a sample with its pixels read, or else a black one. One bad file must not end a long run."""
 
-    def __init__(self, plan: BatchPlan) -> None:
-        self._dataset = plan.dataset
-        self._is_blank = collections.deque([False], maxlen=MAX_BLANKS_IN_A_ROW)
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._were_readable = collections.deque([True], maxlen=MAX_UNREADABLE_IN_A_ROW)
 
     def __call__(self, index: int) -> Sample:
         sample = self._dataset[index]
@@ -115,14 +247,14 @@ class _Reader:
         except (InputError, OSError) as error:
             logger.warning("Using a blank in place of %r, which cannot be read: %s", sample.name, error)
             return self._blank(sample)
-        self._is_blank.append(False)
+        self._were_readable.append(True)
         return dataclasses.replace(sample, read_image=lambda: pixels)
 
     def _blank(self, sample: Sample) -> Sample:
-        self._is_blank.append(True)
-        if False not in self._is_blank:
+        self._were_readable.append(False)
+        if True not in self._were_readable:
             raise TrainingError(
-                f"{MAX_BLANKS_IN_A_ROW} training images in a row cannot be read. Once the data is back, "
+                f"{MAX_UNREADABLE_IN_A_ROW} training images in a row cannot be read. Once the data is back, "
                 "the same command resumes from the last checkpoint."
             )
         black = np.zeros((sample.height, sample.width, 3), np.uint8)
@@ -130,16 +262,46 @@ class _Reader:
         return dataclasses.replace(sample, read_image=lambda: black, crowd=no_targets)
 
 
-def _targets(examples: Sequence[Example], slots: int) -> Targets:
-    shape = len(examples), slots
-    targets = Targets(np.zeros((*shape, 4), np.float32), np.zeros(shape, np.int32), np.zeros(shape, bool))
-    for row, (_, boxes, labels) in enumerate(examples):
-        count = len(labels)
-        require(
-            count <= slots,
-            f"data.augment.transform returned {count} boxes for one image, and batches of this data set have "
-            f"room for {slots}. Let it add fewer.",
-        )
-        targets.boxes[row, :count], targets.labels[row, :count] = boxes, labels
-        targets.valid[row, :count] = True
-    return targets
+class _FeatureCache:
+    """`cache[index, number]` is that fixed copy of an image, with its features, whether it is kept or not."""
+
+    def __init__(
+        self, extractor: FeatureExtractor, fixed_copy: Callable[[int, int], Example], images: int, gib: float
+    ) -> None:
+        self.extractor, self._fixed_copy, self._images = extractor, fixed_copy, range(images)
+        self._kept: dict[tuple[int, int], Piece] = {}
+        self._room, self._lock = gib * 2**30, threading.Lock()
+
+    def __getitem__(self, key: tuple[int, int]) -> Piece:
+        return self._kept.get(key) or self._compute(*key)
+
+    def _compute(self, index: int, number: int) -> Piece:
+        """While there is room, the neighbouring images fill the extractor's batch."""
+        count = self.extractor.batch_size if self._room >= 0 else 1
+        neighbours = self._images[index - index % count :][:count]
+        examples = [self._fixed_copy(other, number) for other in neighbours]
+        features = self.extractor([example.image for example in examples])
+        with self._lock:
+            for other, example, own in zip(neighbours, examples, features, strict=True):
+                self._keep((other, number), example, own)
+        return Piece(examples[index % count], features[index % count])
+
+    def _keep(self, key: tuple[int, int], example: Example, features: Features) -> None:
+        size = 0 if key in self._kept else example.image.nbytes + features.nbytes
+        if 0 <= self._room < size:
+            logger.warning("The feature cache is full, which slows training. Raise --data.cache-gib.")
+        self._room -= size
+        if self._room >= 0:
+            self._kept[key] = Piece(example, features)
+
+
+def train_batches(plan, *, start_step, host_index=0, host_count=1, extract=None):  # type: ignore  # noqa  # TEMPORARY
+    from autoassign_jax.config.method import DecodeConfig
+
+    config = Config(
+        batch_size=plan.batch_size, seed=plan.seed, data=plan.config, decode=DecodeConfig(tile=plan.tile)
+    )
+    hosts = {"host_index": host_index, "host_count": host_count}
+    return Pipeline(plan.dataset, config, extract).batches(
+        start=start_step, total_steps=plan.total_steps, **hosts
+    )

@@ -10,28 +10,41 @@ from autoassign_jax.config.data import ResizeConfig
 
 Shape = tuple[int, int]
 
+COMMON_RATIOS = ((1, 1), (3, 4), (2, 3), (9, 16), (1, 3))
+"""Images of these proportions, either way round, are padded no more than they must be. Padding changes
+GroupNorm's statistics, and a model that was trained on one ratio has seen next to none."""
 
-def resized_size(height: int, width: int, config: ResizeConfig) -> tuple[int, int]:
+
+def resized_size(height: int, width: int, config: ResizeConfig) -> Shape:
     """The largest height and width of the same ratio that fit short_side x long_side, either way round."""
     return scaled_size((height, width), scale_in_prediction((height, width), config, tile=None))
 
 
-def scale_in_prediction(size: tuple[int, int], config: ResizeConfig, tile: int | None) -> float:
+def scale_in_prediction(size: Shape, config: ResizeConfig, tile: int | None) -> float:
     """By how much prediction enlarges an image, or each of its tiles."""
     short, long = sorted(min(side, tile or side) for side in size)
     return min(config.long_side / long, config.short_side / short)
 
 
-def scaled_size(size: tuple[int, int], scale: float) -> tuple[int, int]:
+def scaled_size(size: Shape, scale: float) -> Shape:
     """`size` times `scale` in whole pixels: halves round up, and no side is 0."""
     height, width = size
     return max(1, int(height * scale + 0.5)), max(1, int(width * scale + 0.5))
 
 
-def padded_shape(size: tuple[int, int], config: ResizeConfig) -> tuple[int, int]:
+def padded_shape(size: Shape, config: ResizeConfig) -> Shape:
     """`size` rounded up to the next multiple of `pad_multiple`."""
     height, width = size
     return height + -height % config.pad_multiple, width + -width % config.pad_multiple
+
+
+def batch_shape(size: Shape, config: ResizeConfig) -> Shape:
+    """For prediction: the smallest of a few fixed shapes that holds a resized image."""
+    wide = [resized_size(*ratio, config) for ratio in COMMON_RATIOS] + [(config.short_side, config.long_side)]
+    shapes = [
+        padded_shape(turned, config) for short, long in wide for turned in ((short, long), (long, short))
+    ]
+    return min((s for s in shapes if s[0] >= size[0] and s[1] >= size[1]), key=lambda s: s[0] * s[1])
 
 
 def resize_image(
@@ -42,7 +55,7 @@ def resize_image(
 
 
 def resize_to(
-    image: UInt8[np.ndarray, "height width 3"], size: tuple[int, int]
+    image: UInt8[np.ndarray, "height width 3"], size: Shape
 ) -> UInt8[np.ndarray, "new_height new_width 3"]:
     """OpenCV's bilinear resize, without antialiasing, which the reference weights were trained on."""
     height, width = size
@@ -50,7 +63,7 @@ def resize_to(
 
 
 def pad_batch(
-    images: Sequence[UInt8[np.ndarray, "_ _ 3"]], shape: tuple[int, int], batch_size: int
+    images: Sequence[UInt8[np.ndarray, "_ _ 3"]], shape: Shape, batch_size: int
 ) -> tuple[UInt8[np.ndarray, "batch height width 3"], Int[np.ndarray, "batch 2"]]:
     """The images in one array, filled up with blanks, and their heights and widths."""
     batch = np.zeros((batch_size, *shape, 3), np.uint8)

@@ -1,7 +1,7 @@
-"""The weights inside a loss, laid out as maps to look at."""
+"""The weights inside a loss: as arrays to build another loss on, and as maps to look at."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,21 +9,108 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.functions import unwrapped
-from autoassign_jax.config.loss import LossConfig
+from autoassign_jax.config.method import LossConfig
 from autoassign_jax.errors import require
+from autoassign_jax.geometry import Box, Grid, PerPoint, Points
 from autoassign_jax.losses import autoassign, dw
-from autoassign_jax.losses.point_outputs import Box, PerPoint, PointOutputs, at_points, is_inside
+from autoassign_jax.losses.point_outputs import PointOutputs, at_points
 from autoassign_jax.ops.box_loops import real_boxes
-from autoassign_jax.points import Grid, Points, grid_of, level_shapes
 from autoassign_jax.structures import CenterPrior, HeadOutputs, Targets
 
 Maps = tuple[Float[Array, "boxes _h _w"], ...]
-Weights = tuple[PerPoint, PerPoint, PerPoint, PerPoint]
+
+STAND_IN_BOX = (0.0, 0.0, 1.0, 1.0)
+"""Replaces whatever an empty slot holds, so that no NaN of its own reaches a gradient."""
+OF_NO_BOX = (0, 0, 0, 1)
+"""The `Weights` of an empty slot."""
 
 
-class Assignment(NamedTuple):
-    """How each box of one image weighs each point. A map is a (boxes, height, width) array for each level.
+class Weights(NamedTuple):
+    """How each box weighs each point. `Assignment` describes the fields."""
+
+    center_prior: Float[Array, "*boxes points"]
+    confidence: Float[Array, "*boxes points"]
+    positive_weights: Float[Array, "*boxes points"]
+    negative_weights: Float[Array, "*boxes points"]
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def assignment_weights(
+    outputs: HeadOutputs, prior: CenterPrior, targets: Targets, config: LossConfig = LossConfig()
+) -> Weights:
+    """The weights of the label assignment for a whole batch, under `jit` and `grad`, to build a loss on.
+
+    They come from the loss's own equations, and pass a gradient where the loss does. AutoAssign's negative
+    weights pass none, and nor do any of DW's.
+
+    Args:
+        outputs: The network's maps.
+        prior: The centre prior of each class.
+        targets: The true boxes.
+        config: The constants of the loss. With `method=dw_loss` the weights are DW's, and else AutoAssign's.
+
+    Returns:
+        A named tuple of `center_prior`, `confidence`, `positive_weights` and `negative_weights`, as in
+        `Assignment`. Each is a (batch, box slots, points) array, in the order of `outputs.points`. An empty
+        slot holds no point: its negative weights are 1, and the rest 0.
+    """
+    autoassign.check_shapes(outputs, prior, targets)
+    points, prior, config = outputs.points, autoassign.in_float32(prior), without_auto(config)
+    method, _, keywords = unwrapped(config.method)
+
+    @jax.checkpoint  # so that the gradient holds the intermediate values of one image at a time
+    def per_image(image: tuple[PointOutputs, Targets]) -> Weights:
+        found, truth = image
+        predicted = jax.lax.stop_gradient(found.boxes)
+        ious = autoassign.best_iou(predicted, real_boxes(truth, config.boxes_per_chunk))
+
+        def per_box(slot: Targets) -> Weights:
+            box = jnp.where(slot.valid, slot.boxes.astype(jnp.float32), jnp.array(STAND_IN_BOX))
+            label = jnp.where(slot.valid, slot.labels, 0)
+            seen = found._replace(cls_logits=found.cls_logits[label][None])
+            if method is dw.dw_loss:
+                weights = _dw_weights(seen, box, points, dw.Constants.among(keywords))
+            else:
+                weights = _autoassign_weights(seen, box, points, prior.of_class(label), ious, config)
+            return Weights(
+                *(jnp.where(slot.valid, x, empty) for x, empty in zip(weights, OF_NO_BOX, strict=True))
+            )
+
+        return jax.vmap(per_box)(truth)
+
+    return jax.lax.map(per_image, (at_points(outputs), targets))
+
+
+def _autoassign_weights(
+    outputs: PointOutputs, box: Box, points: Points, prior: CenterPrior, ious: PerPoint, config: LossConfig
+) -> Weights:
+    log_prior, inside = autoassign.center_prior(points, box, prior, config)
+    log_confidence, log_weights = autoassign.positives(outputs, box, log_prior, config)
+    return Weights(
+        center_prior=jnp.exp(log_prior),
+        confidence=jnp.where(inside, jnp.exp(log_confidence), 0),
+        positive_weights=jnp.exp(log_weights),
+        negative_weights=autoassign.negative_weights(ious, inside, config),
+    )
+
+
+def _dw_weights(outputs: PointOutputs, box: Box, points: Points, constants: dw.Constants) -> Weights:
+    outputs, inside = jax.lax.stop_gradient(outputs), points.inside(box)
+    seen = dw.positives(outputs, box, points, constants)
+    return Weights(
+        center_prior=seen.prior,
+        confidence=jnp.where(inside, seen.consistency, 0),
+        positive_weights=seen.weights,
+        negative_weights=dw.negative_weights(outputs.boxes, box, inside, constants),
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """How each box of one image weighs each point, as a (boxes, height, width) map for each level.
 
     Attributes:
         boxes: The image's valid boxes.
@@ -33,11 +120,7 @@ class Assignment(NamedTuple):
         positive_weights: w+. With AutoAssign, a box's weights sum to 1 over all levels.
         negative_weights: w- for the box's class, which is 1 outside. Where boxes of one class overlap, the
             loss takes the last one's.
-
-    Example:
-        >>> _, assignment = Detector.load("runs/quickstart").assign(generate_scenes(1, seed=7)[0])
-        >>> print(f"{sum(level[0].sum() for level in assignment.positive_weights):.2f}")
-        1.00
+        grid: Where the points of the maps lie. It is static under `jit`.
     """
 
     boxes: Float[Array, "boxes 4"]
@@ -46,6 +129,7 @@ class Assignment(NamedTuple):
     confidence: Maps
     positive_weights: Maps
     negative_weights: Maps
+    grid: Grid = dataclasses.field(default=Grid(), kw_only=True, metadata={"static": True})
 
 
 def assign(
@@ -55,10 +139,8 @@ def assign(
     config: LossConfig = LossConfig(),
     *,
     image: int = 0,
-    strides: Sequence[int] | None = None,
-    point_offset: float | None = None,
 ) -> Assignment:
-    """The label assignment of one image, from the loss's own equations. It does not run under `jit`.
+    """The label assignment of one image's valid boxes, as maps to look at. It does not run under `jit`.
 
     Args:
         outputs: The network's maps for a batch.
@@ -66,18 +148,9 @@ def assign(
         targets: The true boxes of the batch.
         config: The constants of the loss. With `method=dw_loss`, the weights are DW's.
         image: Which image of the batch to take.
-        strides: The stride of each level. The outputs of `Head` know theirs; for others it is 8 to 128.
-        point_offset: Where a point lies in its cell, in strides. It defaults likewise, and else to 0.
 
     Returns:
-        The weights of each of the image's valid boxes.
-
-    Example:
-        >>> config, scenes = load_config("quickstart"), generate_scenes(8, seed=0)
-        >>> model, batch = build_model(config, scenes.class_names), next(batches(scenes, config))
-        >>> outputs = jax.jit(model)(batch.images, batch.image_sizes)
-        >>> assign(outputs, model.prior, batch.targets, image=1).center_prior[0].shape[1:]
-        (16, 16)
+        The weights that `assignment_weights` gives, without the empty slots.
     """
     autoassign.check_shapes(outputs, prior, targets)
     require(0 <= image < len(targets.valid), f"A batch of {len(targets.valid)} has no image {image}.")
@@ -85,52 +158,20 @@ def assign(
         unwrapped(config.method)[0] in (None, autoassign.autoassign_loss, dw.dw_loss),
         "assign knows the weights of AutoAssign and of DW, but not those of this loss.method.",
     )
-    grid = grid_of(outputs, strides, point_offset)
     valid = np.asarray(targets.valid[image], bool)
-    real = Targets(*(np.asarray(x[image])[valid] for x in targets))
-    return _assign(jax.tree.map(lambda x: x[image : image + 1], outputs), prior, real, config, grid)
+    real = Targets(*(np.asarray(x[image])[None, valid] for x in targets))
+    return _as_maps(jax.tree.map(lambda x: x[image : image + 1], outputs), prior, real, config)
 
 
-@functools.partial(jax.jit, static_argnames=("config", "grid"))
-def _assign(
-    outputs: HeadOutputs, prior: CenterPrior, targets: Targets, config: LossConfig, grid: Grid
-) -> Assignment:
-    shapes = level_shapes(outputs)
-    points = grid.points(shapes)
-    image = jax.tree.map(lambda x: x[0], at_points(outputs, points))
-    method, _, keywords = unwrapped(config.method)
-    ious = autoassign.best_iou(image.boxes, real_boxes(targets, config.boxes_per_chunk))
+@functools.partial(jax.jit, static_argnames="config")
+def _as_maps(outputs: HeadOutputs, prior: CenterPrior, targets: Targets, config: LossConfig) -> Assignment:
+    shapes = outputs.level_shapes
+    ends = np.cumsum([height * width for height, width in shapes])
 
-    def one_box(box: Box, label: Array) -> Weights:
-        seen = image._replace(cls_logits=image.cls_logits[label][None])
-        if method is dw.dw_loss:
-            constants = dw.Constants(**{name: x for name, x in keywords.items() if name in dw.PAPER._fields})
-            return _dw_weights(seen, box, points, constants)
-        return _autoassign_weights(seen, box, points, jax.tree.map(lambda x: x[label], prior), ious, config)
+    def maps(values: Float[Array, "1 boxes points"]) -> Maps:
+        levels = jnp.split(values[0], ends[:-1], axis=1)
+        return tuple(x.reshape(len(x), *shape) for x, shape in zip(levels, shapes, strict=True))
 
-    def as_maps(values: Float[Array, "boxes points"]) -> Maps:
-        parts = jnp.split(values, np.cumsum([height * width for height, width in shapes])[:-1], axis=1)
-        return grid.levels(part.reshape(len(part), *shape) for part, shape in zip(parts, shapes, strict=True))
-
-    boxes, labels = jnp.asarray(targets.boxes, jnp.float32), jnp.asarray(targets.labels)
-    return Assignment(boxes, labels, *map(as_maps, jax.vmap(one_box)(boxes, labels)))
-
-
-def _autoassign_weights(
-    outputs: PointOutputs, box: Box, points: Points, prior: CenterPrior, ious: PerPoint, config: LossConfig
-) -> Weights:
-    log_prior, inside = autoassign.center_prior(points, box, prior, config)
-    log_confidence, log_weights = autoassign.positives(outputs, box, log_prior, config)
-    confidence = jnp.where(inside, jnp.exp(log_confidence), 0)
-    return (
-        jnp.exp(log_prior),
-        confidence,
-        jnp.exp(log_weights),
-        autoassign.negative_weights(ious, inside, config),
-    )
-
-
-def _dw_weights(outputs: PointOutputs, box: Box, points: Points, constants: dw.Constants) -> Weights:
-    seen, inside = dw.positives(outputs, box, points, constants), is_inside(points, box)
-    negative = dw.negative_weights(outputs.boxes, box, inside, constants)
-    return seen.prior, jnp.where(inside, seen.consistency, 0), seen.weights, negative
+    boxes, labels = jnp.asarray(targets.boxes[0], jnp.float32), jnp.asarray(targets.labels[0])
+    weights = assignment_weights(outputs, prior, targets, config)
+    return Assignment(boxes, labels, *map(maps, weights), grid=outputs.grid)

@@ -10,29 +10,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from autoassign_jax.boxes import Corners, giou_loss, iou
-from autoassign_jax.config.loss import LossConfig
+from autoassign_jax.config.fields import without_auto
+from autoassign_jax.config.method import LossConfig
 from autoassign_jax.errors import require
-from autoassign_jax.losses.point_outputs import (
-    Box,
-    Mask,
-    PerPoint,
-    PointOutputs,
-    Scalar,
-    at_points,
-    check_targets,
-    is_inside,
-    log_miss,
-    offsets_from_centre,
-)
-from autoassign_jax.ops.activations import log_sigmoid
-from autoassign_jax.ops.box_loops import max_over_boxes, paint_boxes, real_boxes, sum_over_boxes
-from autoassign_jax.points import Grid, Points, grid_of, level_shapes, stated_grid
-from autoassign_jax.structures import CenterPrior, HeadOutputs, Losses, Normalizers, Targets
-
-PerClass = Float[Array, "classes points"]
+from autoassign_jax.geometry import Box, Corners, Grid, Mask, PerPoint, Points, giou_loss, iou
+from autoassign_jax.losses.point_outputs import PointOutputs, at_points, check_targets, log_miss
+from autoassign_jax.ops.box_loops import PerClass, max_over_boxes, paint_boxes, real_boxes, sum_over_boxes
+from autoassign_jax.ops.layers import log_sigmoid
+from autoassign_jax.structures import CenterPrior, HeadOutputs, Losses, Normalizers, Scalar, Targets
 
 LOG_ZERO = -1e30
 """The logarithm of a weight of 0. Unlike -inf, it gives no NaN in a difference or a gradient."""
@@ -52,11 +39,11 @@ def center_prior(points: Points, box: Box, prior: CenterPrior, config: LossConfi
     """
 
     def log_gaussian(sigma: Float[Array, "2"]) -> PerPoint:
-        x, y = offsets_from_centre(points, box)
+        x, y = points.offsets_from_centre(box)
         x, y = (x - prior.mean[0]) / sigma[0], (y - prior.mean[1]) / sigma[1]
         return -(x * x + y * y) / 2
 
-    inside = is_inside(points, box)
+    inside = points.inside(box)
     if config.force_topk:
         # An infinitely wide prior ranks no point above another, so the nearest are taken.
         ranks = jax.lax.stop_gradient(log_gaussian(jnp.where(jnp.isinf(prior.sigma), 1, prior.sigma)))
@@ -112,6 +99,7 @@ def negative_term(scores: PerClass, weights: PerClass, config: LossConfig) -> Pe
     return -(z**config.focal_gamma) * log_miss(z, config.log_floor)
 
 
+@functools.partial(jax.jit, static_argnames="config")
 def autoassign_loss(
     outputs: HeadOutputs,
     prior: CenterPrior,
@@ -119,10 +107,8 @@ def autoassign_loss(
     config: LossConfig = LossConfig(),
     *,
     normalizers: Normalizers | None = None,
-    strides: Sequence[int] | None = None,
-    point_offset: float | None = None,
 ) -> Losses:
-    """AutoAssign's loss for a batch. It is pure, jitted and differentiable, and computes in float32.
+    """AutoAssign's loss for a batch. It is pure and jitted, has first derivatives, and computes in float32.
 
     Args:
         outputs: The network's maps.
@@ -131,74 +117,23 @@ def autoassign_loss(
         config: The constants of the loss. It is static under `jit`.
         normalizers: For gradient accumulation, the `loss_normalizers` of the whole batch. The losses and
             gradients of its parts then add up to those of the whole.
-        strides: The stride of each level. The outputs of `Head` know theirs; for others it is 8 to 128.
-        point_offset: Where a point lies in its cell, in strides. It defaults likewise, and else to 0.
 
     Returns:
         The positive, negative and centre terms, whose `total` is what training minimises.
-
-    Example:
-        >>> config, scenes = load_config("quickstart"), generate_scenes(8, seed=0)
-        >>> model, batch = build_model(config, scenes.class_names), next(batches(scenes, config))
-        >>> outputs = jax.jit(model)(batch.images, batch.image_sizes)
-        >>> print(f"{autoassign_loss(outputs, model.prior, batch.targets).total:.0f}")
-        2
     """
     check_shapes(outputs, prior, targets)
-    return _loss(outputs, prior, targets, normalizers, config, grid_of(outputs, strides, point_offset))
-
-
-def loss_normalizers(
-    prior: CenterPrior,
-    targets: Targets,
-    image_shape: tuple[int, int],
-    config: LossConfig = LossConfig(),
-    *,
-    strides: Sequence[int] | None = None,
-    point_offset: float | None = None,
-) -> Normalizers:
-    """What the loss of a batch is divided by. It is known before the network runs, so a batch can be split.
-
-    Args:
-        prior: The centre prior of each class.
-        targets: The true boxes of the whole batch.
-        image_shape: The padded height and width of its images.
-        config: The constants of the loss.
-        strides: The model's strides, if they are not 8 to 128.
-        point_offset: The model's point offset, if it is not 0.
-
-    Returns:
-        The `normalizers` to pass to the loss of each part of the batch.
-
-    Example:
-        >>> prior = CenterPrior(mean=jnp.zeros((1, 2)), sigma=jnp.ones((1, 2)))
-        >>> targets = Targets(jnp.array([[[8.0, 8, 40, 40]]]), jnp.array([[0]]), jnp.array([[True]]))
-        >>> print(loss_normalizers(prior, targets, (64, 64)).boxes)
-        1.0
-    """
-    return _normalizers_of(prior, targets, tuple(image_shape), config, stated_grid(strides, point_offset))
-
-
-@functools.partial(jax.jit, static_argnames=("config", "grid"))
-def _loss(
-    outputs: HeadOutputs,
-    prior: CenterPrior,
-    targets: Targets,
-    normalizers: Normalizers | None,
-    config: LossConfig,
-    grid: Grid,
-) -> Losses:
-    points, prior = grid.points(level_shapes(outputs)), _in_float32(prior)
+    points, prior, config = outputs.points, in_float32(prior), without_auto(config)
 
     def per_image(image: tuple[PointOutputs, Targets]) -> tuple[Scalar, PerClass, Scalar]:
-        outputs, boxes = image[0], real_boxes(image[1], config.boxes_per_chunk)
+        found, truth = image
+        boxes = real_boxes(truth, config.boxes_per_chunk)
         return (
-            _positive_sum(outputs, prior, points, boxes, config),
-            _negative_weights(outputs, prior, points, boxes, config),
+            _positive_sum(found, prior, points, boxes, config),
+            _negative_weights(found, prior, points, boxes, config),
             _prior_mass(prior, points, boxes, config),
         )
 
-    found = at_points(outputs, points)
+    found = at_points(outputs)
     pos, weights, mass = jax.lax.map(per_image, (found, targets))
     neg = jax.vmap(functools.partial(negative_term, config=config))(found.scores, weights)
     counts = jnp.count_nonzero(targets.valid, axis=1).astype(jnp.float32)
@@ -216,6 +151,8 @@ def _loss(
 def _positive_sum(
     outputs: PointOutputs, prior: CenterPrior, points: Points, boxes: Targets, config: LossConfig
 ) -> Scalar:
+    """The positive terms of one image's boxes, added up."""
+
     def term(of_class: tuple[Array, CenterPrior], shared: Any, box: Box) -> Scalar:
         logits, prior = of_class
         log_prior, _ = center_prior(points, box, prior, config)
@@ -228,21 +165,47 @@ def _positive_sum(
 def _negative_weights(
     outputs: PointOutputs, prior: CenterPrior, points: Points, boxes: Targets, config: LossConfig
 ) -> PerClass:
+    """w- for each class and point of one image. Of two boxes of one class, the later decides."""
     predicted, prior = jax.lax.stop_gradient((outputs.boxes, prior))
     ious = best_iou(predicted, boxes)
 
-    def box_weights(box: Box, label: Array) -> tuple[PerPoint, Mask]:
-        _, inside = center_prior(points, box, jax.tree.map(lambda x: x[label], prior), config)
+    def box_weights(box: Box, label: Int[Array, ""]) -> tuple[PerPoint, Mask]:
+        _, inside = center_prior(points, box, prior.of_class(label), config)
         return negative_weights(ious, inside, config), inside
 
     return paint_boxes(box_weights, jnp.ones_like(outputs.cls_logits), boxes)
 
 
 def _prior_mass(prior: CenterPrior, points: Points, boxes: Targets, config: LossConfig) -> Scalar:
+    """G, added up over one image's boxes and points."""
+
     def term(prior: CenterPrior, _: None, box: Box) -> Scalar:
         return jnp.exp(center_prior(points, box, prior, config)[0]).sum()
 
     return sum_over_boxes(term, prior, None, boxes)
+
+
+def loss_normalizers(
+    prior: CenterPrior,
+    targets: Targets,
+    image_shape: Sequence[int],
+    config: LossConfig = LossConfig(),
+    *,
+    grid: Grid,
+) -> Normalizers:
+    """What the loss of a batch is divided by. It is known before the network runs, so a batch can be split.
+
+    Args:
+        prior: The centre prior of each class.
+        targets: The true boxes of the whole batch.
+        image_shape: The padded height and width of its images.
+        config: The constants of the loss.
+        grid: Where the points lie, which is `model.grid`.
+
+    Returns:
+        The `normalizers` to pass to the loss of each part of the batch.
+    """
+    return _normalizers_of(prior, targets, tuple(image_shape), without_auto(config), grid)
 
 
 @functools.partial(jax.jit, static_argnames=("image_shape", "config", "grid"))
@@ -252,7 +215,7 @@ def _normalizers_of(
     points = grid.points(grid.shapes(image_shape))
 
     def mass(image: Targets) -> Scalar:
-        return _prior_mass(_in_float32(prior), points, real_boxes(image, config.boxes_per_chunk), config)
+        return _prior_mass(in_float32(prior), points, real_boxes(image, config.boxes_per_chunk), config)
 
     return _normalizers(targets, jax.lax.map(mass, targets))
 
@@ -262,7 +225,7 @@ def _normalizers(targets: Targets, mass: Float[Array, " batch"]) -> Normalizers:
     return Normalizers(boxes=boxes, prior_mass=mass.sum(), images=jnp.float32(len(mass)))
 
 
-def _in_float32(prior: CenterPrior) -> CenterPrior:
+def in_float32(prior: CenterPrior) -> CenterPrior:
     return CenterPrior(*(x.astype(jnp.float32) for x in prior))
 
 

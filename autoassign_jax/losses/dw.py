@@ -4,30 +4,18 @@ It trains AutoAssign's head. Its weights pass no gradient, and its centre prior 
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from autoassign_jax.boxes import Corners, giou_loss, iou
-from autoassign_jax.losses.point_outputs import (
-    Box,
-    Mask,
-    PerPoint,
-    PointOutputs,
-    Scalar,
-    at_points,
-    check_targets,
-    is_inside,
-    log_miss,
-    offsets_from_centre,
-)
-from autoassign_jax.ops.activations import log_sigmoid
-from autoassign_jax.ops.box_loops import paint_boxes, real_boxes, sum_over_boxes
-from autoassign_jax.points import Grid, Points, grid_of, level_shapes
-from autoassign_jax.structures import HeadOutputs, Normalizers, Targets
+from autoassign_jax.geometry import Box, Corners, Mask, PerPoint, Points, giou_loss, iou
+from autoassign_jax.losses.point_outputs import PointOutputs, at_points, check_targets, log_miss
+from autoassign_jax.ops.box_loops import PerClass, paint_boxes, real_boxes, sum_over_boxes
+from autoassign_jax.ops.layers import log_sigmoid
+from autoassign_jax.structures import HeadOutputs, Normalizers, Scalar, Targets
 
 EPSILON = 1e-12
 LOG_FLOOR = -100.0
@@ -45,6 +33,11 @@ class Constants(NamedTuple):
     sigma: float = 1.11
     min_iou: float = 0.5
     focal_gamma: float = 2.0
+
+    @classmethod
+    def among(cls, keywords: Mapping[str, Any]) -> Self:
+        """The constants among some keywords of `dw_loss`, and the paper's for the rest."""
+        return cls(**{name: value for name, value in keywords.items() if name in cls._fields})
 
 
 PAPER = Constants()
@@ -83,8 +76,8 @@ def positives(outputs: PointOutputs, box: Box, points: Points, constants: Consta
     class_loss = -log_sigmoid(outputs.cls_logits[0]) - log_sigmoid(outputs.objectness_logits)
     box_loss = constants.box_weight * giou_loss(outputs.boxes, box)
     t = jax.lax.stop_gradient(jnp.exp(-class_loss - box_loss))
-    x, y = offsets_from_centre(points, box)
-    prior = jnp.where(is_inside(points, box), jnp.exp(-(x * x + y * y) / (2 * constants.sigma**2)), 0)
+    x, y = points.offsets_from_centre(box)
+    prior = jnp.where(points.inside(box), jnp.exp(-(x * x + y * y) / (2 * constants.sigma**2)), 0)
     total = (jnp.exp(constants.total_gain * t) * t * prior).sum()
     weights = jnp.exp(constants.gain * t) * t * prior / jnp.maximum(total, EPSILON)
     return Positives(class_loss, box_loss, prior, t, weights)
@@ -108,8 +101,6 @@ def dw_loss(
     *,
     normalizers: Normalizers | None = None,
     axis_name: str | None = None,
-    strides: Sequence[int] | None = None,
-    point_offset: float | None = None,
     pos_weight: float = PAPER.pos_weight,
     neg_weight: float = PAPER.neg_weight,
     box_weight: float = PAPER.box_weight,
@@ -121,8 +112,8 @@ def dw_loss(
 ) -> DWLosses:
     """The loss of DW, a second method for the same head. It is pure, jitted and differentiable.
 
-    The points lie where `decode` puts them. In the paper that is the middle of their cells, as in a model
-    with `ModelConfig(point_offset=0.5)`.
+    The points lie where the outputs' grid says. In the paper that is the middle of their cells, as in a
+    model with `ModelConfig(point_offset=0.5)`.
 
     The negative term's divisor depends on the predictions. With gradient accumulation, `pos` and `loc`
     therefore add up exactly, while `neg` becomes the mean of the micro-batches' own ratios.
@@ -132,8 +123,6 @@ def dw_loss(
         targets: The true boxes.
         normalizers: For gradient accumulation, the `loss_normalizers` of the whole batch.
         axis_name: With `normalizers`, the mapped axis of the devices that share the negative divisor.
-        strides: The stride of each level. The outputs of `Head` know theirs; for others it is 8 to 128.
-        point_offset: Where a point lies in its cell, in strides. It defaults likewise, and else to 0.
         pos_weight: The weight of the class and location terms.
         neg_weight: The weight of the negative term.
         box_weight: The factor of 1 - GIoU, in the location term and in the consistency.
@@ -145,31 +134,21 @@ def dw_loss(
 
     Returns:
         A named tuple of `pos`, `loc` and `neg`, whose `total` is what training minimises.
-
-    Example:
-        >>> zero = jnp.zeros((1, 1, 1, 1))  # a single point, at (4, 4), whose box is exactly right
-        >>> outputs = HeadOutputs((zero,), (jnp.full((1, 1, 1, 4), 4.0),), (zero,))
-        >>> targets = Targets(jnp.array([[[0.0, 0, 8, 8]]]), jnp.array([[0]]), jnp.array([[True]]))
-        >>> print(dw_loss(outputs, targets, strides=(8,), point_offset=0.5).loc)
-        0.0
     """
     check_targets(outputs, targets)
     constants = Constants(pos_weight, neg_weight, box_weight, gain, total_gain, sigma, min_iou, focal_gamma)
-    grid = grid_of(outputs, strides, point_offset)
-    return _loss(outputs, targets, normalizers, constants, grid, axis_name)
+    return _loss(outputs, targets, normalizers, constants, axis_name)
 
 
-@functools.partial(jax.jit, static_argnames=("constants", "grid", "axis_name"))
+@functools.partial(jax.jit, static_argnames=("constants", "axis_name"))
 def _loss(
     outputs: HeadOutputs,
     targets: Targets,
     normalizers: Normalizers | None,
     constants: Constants,
-    grid: Grid,
     axis_name: str | None,
 ) -> DWLosses:
-    points = grid.points(level_shapes(outputs))
-    found = at_points(outputs, points)
+    points, found = outputs.points, at_points(outputs)
     pos, loc, u = jax.lax.map(
         lambda image: _image_sums(image[0], image[1], points, constants), (found, targets)
     )
@@ -191,7 +170,7 @@ def _loss(
 
 def _image_sums(
     outputs: PointOutputs, targets: Targets, points: Points, constants: Constants
-) -> tuple[Scalar, Scalar, Array]:
+) -> tuple[Scalar, Scalar, PerClass]:
     """One image's weighted class and location losses, and u for each class and point."""
     boxes, predicted = real_boxes(targets, BOXES_PER_CHUNK), jax.lax.stop_gradient(outputs.boxes)
 
@@ -203,7 +182,7 @@ def _image_sums(
         return sum_over_boxes(term, outputs.cls_logits, (outputs.objectness_logits, outputs.boxes), boxes)
 
     def box_weights(box: Box, _: Array) -> tuple[PerPoint, Mask]:
-        inside = is_inside(points, box)
+        inside = points.inside(box)
         return negative_weights(predicted, box, inside, constants), inside
 
     u = paint_boxes(box_weights, jnp.ones_like(outputs.cls_logits), boxes)

@@ -4,21 +4,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from autoassign_jax.errors import require
-from autoassign_jax.ops.layout import join_levels, times_each_row
-from autoassign_jax.points import Points
+from autoassign_jax.ops.box_loops import join_levels, times_each_row
 from autoassign_jax.structures import HeadOutputs, Targets
-
-Scalar = Float[Array, ""]
-PerPoint = Float[Array, " points"]
-Mask = Bool[Array, " points"]
-Box = Float[Array, "4"]
 
 
 class PointOutputs(NamedTuple):
-    """The head's outputs at every point, in float32."""
+    """The head's outputs at every point, in float32. The points are the last axis, which is the fastest."""
 
     cls_logits: Float[Array, "*batch classes points"]
     objectness_logits: Float[Array, "*batch points"]
@@ -31,8 +25,9 @@ class PointOutputs(NamedTuple):
         return times_each_row(jax.nn.sigmoid(self.cls_logits), jax.nn.sigmoid(self.objectness_logits))
 
 
-def at_points(outputs: HeadOutputs, points: Points) -> PointOutputs:
+def at_points(outputs: HeadOutputs) -> PointOutputs:
     """Join the levels, and turn each point's distances into a box."""
+    points = outputs.points
     x, y = points.x[None], points.y[None]
     left, top, right, bottom = jnp.unstack(join_levels(outputs.box_distances), axis=1)
     return PointOutputs(
@@ -40,18 +35,6 @@ def at_points(outputs: HeadOutputs, points: Points) -> PointOutputs:
         objectness_logits=join_levels(outputs.objectness_logits)[:, 0],
         boxes=(x - left, y - top, x + right, y + bottom),
     )
-
-
-def is_inside(points: Points, box: Box) -> Mask:
-    """Which points a box holds. One on an edge is outside."""
-    return (box[0] < points.x) & (box[1] < points.y) & (box[2] > points.x) & (box[3] > points.y)
-
-
-def offsets_from_centre(points: Points, box: Box) -> tuple[PerPoint, PerPoint]:
-    """Each point's x and y from the centre of a box, in the strides of its level."""
-    x = (points.x - (box[0] + box[2]) / 2) / points.stride
-    y = (points.y - (box[1] + box[3]) / 2) / points.stride
-    return x, y
 
 
 def log_miss(probabilities: Float[Array, "*shape"], floor: float) -> Float[Array, "*shape"]:

@@ -1,24 +1,23 @@
 """The detector's network, from pixels to the head's maps, with its learned centre prior."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, Real
+from jaxtyping import Array, Int, Real
 
+from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.errors import require
-from autoassign_jax.models.backbones import custom
-from autoassign_jax.models.backbones.dinov2 import Dinov2
-from autoassign_jax.models.backbones.resnet import ResNet
+from autoassign_jax.geometry import Grid
+from autoassign_jax.models.backbone import build_backbone
+from autoassign_jax.models.dinov2 import FeatureExtractor
 from autoassign_jax.models.fpn import FPN
 from autoassign_jax.models.head import Head
+from autoassign_jax.ops.compiler import matmul_precision
 from autoassign_jax.ops.initializers import full
 from autoassign_jax.ops.layers import Map
-from autoassign_jax.ops.precision import matmul_precision
-from autoassign_jax.structures import CenterPrior, HeadOutputs
+from autoassign_jax.structures import CenterPrior, HeadOutputs, WithFeatures
 
 Images = Real[Array | np.ndarray, "batch height width 3"]
 ImageSizes = Int[Array | np.ndarray, "batch 2"]
@@ -28,32 +27,31 @@ class AutoAssign(nnx.Module):
     """The AutoAssign network (Zhu et al., 2020): a backbone, a feature pyramid and a head.
 
     Its weights are random, whatever `config.backbone.weights` says, so no stage is frozen. `build_model`
-    gives the network with its pretrained backbone, and `Detector.load` a trained one.
+    gives the network with its pretrained backbone, and `Detector.load` a trained one. It has the attributes
+    `config`, `prior` and `grid`.
 
     Args:
         config: The architecture.
         rngs: The source of the initial weights.
         image_shape: A padded height and width at which to trace a custom backbone that takes one size only.
-
-    Example:
-        >>> model = AutoAssign(load_config("quickstart").model, rngs=nnx.Rngs(0))
-        >>> outputs = jax.eval_shape(model, jnp.zeros((1, 128, 128, 3)))
-        >>> outputs.box_distances[0].shape
-        (1, 16, 16, 4)
     """
 
     def __init__(
         self, config: ModelConfig, *, rngs: nnx.Rngs, image_shape: tuple[int, int] | None = None
     ) -> None:
-        self.config = config
-        self.backbone = _backbone(config, rngs)
-        self.backbone_spec = spec = custom.complete_spec(self.backbone, config, image_shape)
-        self.neck = FPN(spec.channels or (), config, stage_strides=spec.strides, rngs=rngs)
+        self.config = config = without_auto(config)
+        self.backbone, self.interface = build_backbone(config, rngs, image_shape)
+        self.neck = FPN(self.interface.channels, config, stage_strides=self.interface.strides, rngs=rngs)
         self.head = Head(config, rngs=rngs)
         if config.center_prior in ("per_class", "shared"):
             rows = config.num_classes if config.center_prior == "per_class" else 1
             self.prior_mean = nnx.Param(full((rows, 2), config.initial_prior_mean))
             self.prior_sigma = nnx.Param(full((rows, 2), config.initial_prior_sigma))
+
+    @property
+    def grid(self) -> Grid:
+        """Where the points of its outputs lie."""
+        return self.head.grid
 
     @property
     def prior(self) -> CenterPrior:
@@ -67,53 +65,35 @@ class AutoAssign(nnx.Module):
         return CenterPrior(*(jnp.broadcast_to(value, (config.num_classes, 2)) for value in values))
 
     def __call__(
-        self,
-        images: Images,
-        image_sizes: ImageSizes | None = None,
-        *,
-        remat: bool = False,
-        features: Float[Array | np.ndarray, "batch _h _w _channels"] | None = None,
+        self, images: Images | WithFeatures, image_sizes: ImageSizes | None = None, *, remat: bool = False
     ) -> HeadOutputs:
         """Run the network.
 
         Args:
-            images: RGB from 0 to 255, of any real dtype.
+            images: RGB from 0 to 255, of any real dtype, in the shape (batch, height, width, 3).
             image_sizes: Each image's height and width. What lies outside is zero after normalisation.
             remat: Gradient checkpointing: recompute activations in the backward pass, to save memory.
-            features: What a frozen DINOv2 gives for these images, if training has it in its cache.
         """
-        require(
-            images.ndim == 4 and images.shape[-1] == 3,
-            f"AutoAssign takes RGB images of shape (batch, height, width, 3), not {images.shape}.",
-        )
-        x = self.normalize(images, image_sizes)
+        x: Map | WithFeatures
+        if isinstance(images, WithFeatures):
+            x = images._replace(pixels=self.normalize(images.pixels, image_sizes))
+        else:
+            x = self.normalize(images, image_sizes)
         with matmul_precision(self.config.matmul_precision):
             with jax.named_scope("backbone"):
-                stages = self._stages(x, features, remat=remat)
+                stages = self.interface.run(self.backbone, x, remat=remat)
             with jax.named_scope("neck"):
                 levels = self.neck(stages)
             with jax.named_scope("towers"):
                 return self.head(levels, remat=remat)
 
-    def _stages(self, x: Map, features: Array | np.ndarray | None, *, remat: bool) -> Sequence[Map]:
-        if isinstance(self.backbone, ResNet):
-            return self.backbone(x, remat=remat)
-        if isinstance(self.backbone, Dinov2):
-            return self.backbone(x, None if features is None else jnp.asarray(features), remat=remat)
-        return custom.checked_call(self.backbone, self.backbone_spec, x)
-
-    def freeze_pretrained(self) -> None:
-        """Stop training the stages that the config calls frozen. It is for a backbone with loaded weights."""
-        config, resnet = self.config.backbone, self.backbone
-        if isinstance(self.backbone, Dinov2):
-            self.backbone.vit.freeze(trained_blocks=config.vit.trained_blocks)
-            resnet = self.backbone.detail
-        if isinstance(resnet, ResNet) and config.has_batch_norm:
-            resnet.freeze(config.frozen_stages)
-
-    def normalize(self, images: Images, image_sizes: ImageSizes | None) -> Map:
+    def normalize(self, images: Images, image_sizes: ImageSizes | None = None) -> Map:
         """The images as the backbone wants them."""
-        pixels = self.backbone_spec.pixels or self.config.backbone.pixels
+        require(
+            images.ndim == 4 and images.shape[-1] == 3,
+            f"AutoAssign takes RGB images of shape (batch, height, width, 3), not {images.shape}.",
+        )
+        pixels = self.interface.pixels
         x = jnp.asarray(images[..., ::-1] if pixels.bgr else images).astype(jnp.float32)
         x = (x - jnp.array(pixels.mean, x.dtype, ndmin=4)) / jnp.array(pixels.std, x.dtype, ndmin=4)
         if image_sizes is not None:
@@ -123,8 +103,10 @@ class AutoAssign(nnx.Module):
             x = jnp.where(rows[:, :, None, None] & columns[:, None, :, None], x, 0)
         return x.astype(self.config.dtype)
 
+    def freeze_pretrained(self) -> None:
+        """Stop training the stages that the config calls frozen. It is for a backbone with loaded weights."""
+        self.interface.freeze_pretrained(self.backbone)
 
-def _backbone(config: ModelConfig, rngs: nnx.Rngs) -> nnx.Module:
-    if config.backbone.build:
-        return custom.build_backbone(config, rngs)
-    return Dinov2(config, rngs=rngs) if config.backbone.vit.blocks else ResNet(config, rngs=rngs)
+    def feature_extractor(self) -> FeatureExtractor | None:
+        """What computes the backbone's frozen features for a cache, or None if it has no such features."""
+        return self.interface.feature_extractor(self.backbone, self.normalize)

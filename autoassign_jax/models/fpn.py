@@ -1,36 +1,32 @@
 """The feature pyramid network (Lin et al., 2017)."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from flax import nnx
 
+from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.errors import require
+from autoassign_jax.geometry import level_name
 from autoassign_jax.models.layers import conv
-from autoassign_jax.ops.activations import relu
 from autoassign_jax.ops.initializers import uniform
-from autoassign_jax.ops.layers import Map
+from autoassign_jax.ops.layers import Map, relu
 
 
 class FPN(nnx.Module):
     """The feature pyramid: it maps a backbone's stages to one level for each of `config.strides`.
 
     Each stage is merged with the coarser ones, and gives the level of its own stride. Levels beyond the last
-    stage come from strided convolutions: in the recipe, P6 from C5 and P7 from relu(P6).
+    stage come from strided convolutions: by default, P6 from C5 and P7 from relu(P6).
 
     Args:
         stage_channels: The channels of each of the backbone's maps, finest first.
         config: Gives the levels' `strides` and `channels`.
         stage_strides: The strides of the backbone's maps. By default they are the first of `config.strides`.
         rngs: The source of the initial weights.
-
-    Example:
-        >>> neck = FPN([16, 32], ModelConfig(strides=(8, 16, 32), channels=32), rngs=nnx.Rngs(0))
-        >>> stages = [jnp.zeros((1, 8, 8, 16)), jnp.zeros((1, 4, 4, 32))]
-        >>> [level.shape for level in jax.eval_shape(neck, stages)]
-        [(1, 8, 8, 32), (1, 4, 4, 32), (1, 2, 2, 32)]
     """
 
     def __init__(
@@ -41,6 +37,8 @@ class FPN(nnx.Module):
         stage_strides: Sequence[int] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        config = without_auto(config)
+
         def layer(inputs: int, size: int, stride: int = 1) -> nnx.Conv:
             xavier = uniform(math.sqrt(3 / (size * size * inputs)))
             return conv(inputs, config.channels, size, config, stride=stride, kernel_init=xavier, rngs=rngs)
@@ -66,10 +64,9 @@ class FPN(nnx.Module):
             f"This pyramid takes maps of the strides {self.stage_strides}, but got {len(stages)} maps.",
         )
         stage_at = dict(zip(self.stage_strides, stages, strict=True))
-        merged = {
-            s: lateral(stage_at[s]) for s, lateral in zip(self.merged_strides, self.laterals, strict=True)
-        }
-        for coarse, fine in zip(self.merged_strides[::-1], self.merged_strides[-2::-1], strict=False):
+        laterals = zip(self.merged_strides, self.laterals, strict=True)
+        merged = {stride: lateral(stage_at[stride]) for stride, lateral in laterals}
+        for coarse, fine in itertools.pairwise(reversed(self.merged_strides)):
             merged[fine] += _upsample(merged[coarse], coarse // fine, like=merged[fine])
         levels = [output(merged[s]) for s, output in zip(self.output_strides, self.outputs, strict=True)]
 
@@ -78,11 +75,6 @@ class FPN(nnx.Module):
             levels.append(getattr(self, level_name(stride))(x))
             x = relu(levels[-1])
         return levels
-
-
-def level_name(stride: int) -> str:
-    """The paper's name: "p3" has the stride 2^3."""
-    return f"p{stride.bit_length() - 1}"
 
 
 def _upsample(x: Map, factor: int, *, like: Map) -> Map:

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from flax import nnx
 
+from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.errors import require
+from autoassign_jax.geometry import Grid, fit_strides
 from autoassign_jax.models.layers import conv, group_norm
-from autoassign_jax.ops.activations import relu
+from autoassign_jax.ops.compiler import recomputed
+from autoassign_jax.ops.conv import on_levels
 from autoassign_jax.ops.initializers import full, normal
-from autoassign_jax.ops.layers import Map, on_levels
-from autoassign_jax.ops.remat import recomputed
-from autoassign_jax.points import Grid, of_one_image
+from autoassign_jax.ops.layers import Map, relu
 from autoassign_jax.structures import HeadOutputs
 
 CERTAIN_LOGIT = 30.0
@@ -43,16 +44,11 @@ class Head(nnx.Module):
     Args:
         config: Gives the levels' `strides` and `channels`, `num_classes` and `tower_depth`.
         rngs: The source of the initial weights.
-
-    Example:
-        >>> head = Head(ModelConfig(num_classes=3, strides=(8, 16), channels=32), rngs=nnx.Rngs(0))
-        >>> levels = [jnp.zeros((1, 8, 8, 32)), jnp.zeros((1, 4, 4, 32))]
-        >>> [x.shape for x in jax.eval_shape(head, levels).cls_logits]
-        [(1, 8, 8, 3), (1, 4, 4, 3)]
     """
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.config = config = without_auto(config)
+        self.grid = Grid(config.strides, config.point_offset)
         self.class_tower = nnx.List([TowerLayer(config, rngs=rngs) for _ in range(config.tower_depth)])
         self.box_tower = nnx.List([TowerLayer(config, rngs=rngs) for _ in range(config.tower_depth)])
         probability = config.initial_class_probability
@@ -78,18 +74,17 @@ class Head(nnx.Module):
             objectness = [jnp.full_like(x[..., :1], CERTAIN_LOGIT) for x in raw]
         else:
             raw, objectness = on_levels([self.distances, self.objectness], box_features, dtype=jnp.float32)
-        grid = Grid(self.config.strides, self.config.point_offset)
         distances = [
             relu(scale[...] * x) * stride
-            for x, scale, stride in zip(raw, self.level_scales, grid.strides, strict=True)
+            for x, scale, stride in zip(raw, self.level_scales, self.grid.strides, strict=True)
         ]
-        return HeadOutputs(*map(grid.levels, (logits, distances, objectness)))
+        return HeadOutputs(tuple(logits), tuple(distances), tuple(objectness), grid=self.grid)
 
     def _check(self, levels: Sequence[Map]) -> None:
         strides, channels, shapes = self.config.strides, self.config.channels, [x.shape for x in levels]
-        are_maps = len(shapes) == len(strides) and all(shape[3:] == (channels,) for shape in shapes)
+        are_maps = all(shape[3:] == (channels,) for shape in shapes)
         require(
-            are_maps and of_one_image([shape[1:3] for shape in shapes], strides),
+            are_maps and fit_strides([shape[1:3] for shape in shapes], strides),
             f"The head takes an NHWC map of {channels} channels for each of the strides {strides}, not the "
             f"shapes {shapes}. Set the config's strides and channels to those of the maps.",
         )

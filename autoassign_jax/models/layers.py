@@ -6,8 +6,9 @@ import jax
 from flax import nnx
 
 from autoassign_jax.config.model import ModelConfig
+from autoassign_jax.ops.conv import TunedConvolution
 from autoassign_jax.ops.initializers import Initializer, constant, full, single_key
-from autoassign_jax.ops.layers import GroupNorm, Map, TunedConvolution
+from autoassign_jax.ops.layers import GroupNorm, Map
 
 NO_DECAY = "no_decay"
 """The tag of parameters that get no weight decay."""

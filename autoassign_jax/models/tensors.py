@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from autoassign_jax.config.data import ResizeConfig
+from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.errors import require
 from autoassign_jax.models.autoassign import AutoAssign
@@ -24,7 +25,7 @@ def blank_model(config: ModelConfig, resize: ResizeConfig = ResizeConfig()) -> A
     """A model to `fill` with trained weights. Its variables are shapes, unless the backbone is the user's."""
 
     def build() -> AutoAssign:
-        model = AutoAssign(config, rngs=nnx.Rngs(0), image_shape=resize.landscape_shape)
+        model = AutoAssign(config, rngs=nnx.Rngs(0), image_shape=without_auto(resize).landscape_shape)
         model.freeze_pretrained()
         return model
 

@@ -3,27 +3,42 @@
 On a CPU the chunks are small, and a loop stops after the last real box. A GPU would ask the host in every
 round whether to go on, so accelerators go through all slots, in chunks so large that most images need one.
 The platform that a program is compiled for decides.
+
+The loops work on rows of points, along which a CPU's vector arithmetic runs.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from autoassign_jax.ops.barriers import cpu_barrier
-from autoassign_jax.structures import Targets
+from autoassign_jax.geometry import Box, Mask, PerPoint
+from autoassign_jax.ops.compiler import cpu_barrier
+from autoassign_jax.structures import Scalar, Targets
 
 T = TypeVar("T")
-Box = Float[Array, "4"]
-PerPoint = Float[Array, " points"]
-Canvas = Float[Array, "classes points"]
-Term = Callable[[Any, Any, Box], Float[Array, ""]]
+PerClass = Float[Array, "classes points"]
+Rows = Float[Array, "batch channels points"]
+Term = Callable[[Any, Any, Box], Scalar]
 
 WIDE_CHUNK = 128
 """The most boxes in an accelerator's chunk. COCO's fullest image has 93."""
+
+
+def join_levels(levels: Sequence[Float[Array, "batch _h _w channels"]], *, stored: bool = False) -> Rows:
+    """All levels side by side, in float32. Large results are best `stored` before any arithmetic."""
+    rows = [x.reshape(len(x), x.shape[1] * x.shape[2], x.shape[3]).swapaxes(1, 2) for x in levels]
+    joined = jnp.concatenate(rows, axis=2, dtype=jnp.float32)
+    return cpu_barrier(joined) if stored else joined  # arithmetic fused into a transpose is slow
+
+
+def times_each_row(rows: Rows, factors: Float[Array, "batch points"]) -> Rows:
+    """`rows * factors[:, None]`."""
+    # The barrier keeps the gradient's arithmetic out of its sum over the rows, where it runs far slower.
+    return rows * cpu_barrier(jnp.broadcast_to(factors[:, None], rows.shape))
 
 
 def real_boxes(targets: Targets, size: int) -> Targets:
@@ -56,9 +71,9 @@ def max_over_boxes(function: Callable[[Box], PerPoint], least: PerPoint, chunks:
 
 
 def paint_boxes(
-    function: Callable[[Box, Array], tuple[PerPoint, Bool[Array, " points"]]], canvas: Canvas, chunks: Targets
-) -> Canvas:
-    """For each real box in turn: `values, mask = function(box, label); canvas[label, mask] = values[mask]`.
+    function: Callable[[Box, Array], tuple[PerPoint, Mask]], table: PerClass, chunks: Targets
+) -> PerClass:
+    """For each real box in turn: `values, mask = function(box, label); table[label, mask] = values[mask]`.
 
     So where two boxes of one class share a point, the later one wins. There is no gradient.
     """
@@ -66,26 +81,26 @@ def paint_boxes(
     def strokes(chunk: Targets) -> tuple[Array, Array]:
         return jax.vmap(function)(jnp.asarray(chunk.boxes), jnp.asarray(chunk.labels))
 
-    def narrow(canvas: Array, chunk: Targets) -> Array:
+    def narrow(table: Array, chunk: Targets) -> Array:
         values, masks = strokes(chunk)
         for slot, label in enumerate(chunk.labels):
-            row = jnp.where(masks[slot] & chunk.valid[slot], values[slot], canvas[label])
-            canvas = jax.lax.dynamic_update_index_in_dim(canvas, row, label, axis=0)
-        return canvas
+            row = jnp.where(masks[slot] & chunk.valid[slot], values[slot], table[label])
+            table = jax.lax.dynamic_update_index_in_dim(table, row, label, axis=0)
+        return table
 
-    def wide(canvas: Array, chunk: Targets) -> Array:
+    def wide(table: Array, chunk: Targets) -> Array:
         values, masks = strokes(chunk)
         masks &= chunk.valid[:, None]
         later_of_its_class = jnp.triu(chunk.labels[:, None] == chunk.labels[None], 1)
         wins = masks & ~_any_of(later_of_its_class, masks)
-        members = _members(chunk, len(canvas))
-        return jnp.where(_any_of(members, masks), _sum_of(members, jnp.where(wins, values, 0)), canvas)
+        members = _members(chunk, len(table))
+        return jnp.where(_any_of(members, masks), _sum_of(members, jnp.where(wins, values, 0)), table)
 
-    return _fold(narrow, wide, canvas, chunks)
+    return _fold(narrow, wide, table, chunks)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def sum_over_boxes(term: Term, per_class: PyTree, shared: PyTree, chunks: Targets) -> Float[Array, ""]:
+def sum_over_boxes(term: Term, per_class: PyTree, shared: PyTree, chunks: Targets) -> Scalar:
     """The sum of `term(per_class[label], shared, box)` over the real boxes, with its gradient."""
 
     def narrow(total: Array, chunk: Targets) -> Array:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from autoassign_jax.ops.windows import Maps, stitch, windows
+from autoassign_jax.ops.compiler import barrier
 
+Maps = list[Float[Array, "batch _h _w channels"]]
 Kernel = Float[Array, "3 3 inputs outputs"]
 
 
@@ -51,7 +52,7 @@ def tiling_for(maps: Maps, kernel: Float[Array, "size size inputs outputs"], str
 def forward(maps: Maps, kernel: Kernel, tiling: Tiling) -> Maps:
     """The convolution of each map, padded by 1."""
     products = _input_tiles(maps, tiling) @ _kernel_tiles(kernel, tiling.G)
-    return stitch(_transform(tiling.A.T, products), maps, size=tiling.side)
+    return _stitch(_transform(tiling.A.T, products), maps, size=tiling.side)
 
 
 def backward(maps: Maps, kernel: Kernel, grads: Maps, tiling: Tiling) -> tuple[Maps, Kernel]:
@@ -65,7 +66,7 @@ def backward(maps: Maps, kernel: Kernel, grads: Maps, tiling: Tiling) -> tuple[M
     products = jnp.einsum("pto,pio->pti", grad_tiles, _kernel_tiles(kernel, G[:, ::-1]))
     map_tiles = _transform(A, windows(maps, size=side, step=side, margin=0))
     kernel_grad = _transform(G.T[::-1], jnp.einsum("pti,pto->pio", map_tiles, grad_tiles))
-    return stitch(_transform(A.T, products), maps, size=side), kernel_grad.reshape(kernel.shape)
+    return _stitch(_transform(A.T, products), maps, size=side), kernel_grad.reshape(kernel.shape)
 
 
 def _input_tiles(maps: Maps, tiling: Tiling) -> Float[Array, "products tiles channels"]:
@@ -78,3 +79,43 @@ def _kernel_tiles(kernel: Kernel, matrix: Float[np.ndarray, "products 9"]) -> Fl
 
 def _transform(matrix: Float[np.ndarray, "new old"], x: Float[Array, "old a b"]) -> Float[Array, "new a b"]:
     return (matrix.astype(x.dtype) @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
+
+
+def windows(
+    maps: Maps, *, size: int, step: int, margin: int, window_major: bool = False
+) -> Float[Array, "_ _ channels"]:
+    """The size x size windows of all maps, `step` apart, from `margin` before the corner; zero outside.
+
+    The axes are (position in the window, window, channel), or with the first two swapped. One gather of whole
+    rows of channels, with constant indices, compiles and runs faster than a slice for each position.
+    """
+    indices, offset = [], 0
+    for x in maps:
+        batch, height, width, _ = x.shape
+        ids = offset + np.arange(batch * height * width, dtype=np.int32).reshape(batch, height, width)
+        ids = np.pad(ids, ((0, 0), (margin, size), (margin, size)), constant_values=-1)
+        views = np.lib.stride_tricks.sliding_window_view(ids, (size, size), axis=(1, 2))
+        indices.append(views[:, :height:step, :width:step].reshape(-1, size * size))
+        offset += batch * height * width
+    index = np.concatenate(indices) if window_major else np.concatenate(indices).T
+    # A reshape that is fused into a gather makes it divide to find each element, and run far slower.
+    rows = barrier(jnp.concatenate([x.reshape(-1, x.shape[-1]) for x in maps]))
+    return barrier(jnp.where((index >= 0)[..., None], _take(rows, np.maximum(index, 0)), 0))
+
+
+def _stitch(tiles: Float[Array, "positions tiles channels"], like: Maps, *, size: int) -> Maps:
+    """The inverse of `windows(maps, size=size, step=size, margin=0)`, for maps as large as `like`."""
+    rows, maps, offset = tiles.reshape(-1, tiles.shape[-1]), [], 0
+    for x in like:
+        batch, height, width, _ = x.shape
+        down, across = -(-height // size), -(-width // size)
+        image, row, column = np.ogrid[:batch, :height, :width]
+        tile = offset + (image * down + row // size) * across + column // size
+        index = (row % size * size + column % size) * tiles.shape[1] + tile
+        maps.append(_take(rows, index.astype(np.int32).ravel()).reshape(batch, height, width, -1))
+        offset += batch * down * across
+    return maps
+
+
+def _take(rows: Float[Array, "rows channels"], index: Int[np.ndarray, "*shape"]) -> Array:
+    return rows.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -14,7 +14,6 @@ from autoassign_jax.errors import require
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.layers import NO_DECAY
 from autoassign_jax.models.tensors import names_of
-from autoassign_jax.training.state import TrainState, Weights
 
 MUON_MIN_CHANNELS = 32
 """A kernel with fewer inputs or outputs, such as the head's last, is left to Adam."""
@@ -44,18 +43,6 @@ def make_optimizer(
     in_backbone = {name: name.startswith("backbone.") for name in names}
     stages.append(("backbone", optax.masked(optax.scale(config.backbone_rate_factor), in_backbone)))
     return optax.named_chain(*stages)
-
-
-def initial_state(model: AutoAssign, weights: Weights, config: OptimizerConfig) -> TrainState:
-    """The state before the first step."""
-    trainable = names_of(model, nnx.Param)
-    params = {name: x for name, x in weights.items() if name in trainable}
-    return TrainState(
-        params=params,
-        buffers={name: x for name, x in weights.items() if name not in trainable},
-        optimizer=make_optimizer(model, config, config.learning_rate).init(params),  # type: ignore[arg-type]
-        average=None if config.average_decay is None else params,
-    )
 
 
 def _scale_by_muon(config: OptimizerConfig) -> optax.GradientTransformation:

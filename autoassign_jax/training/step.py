@@ -1,28 +1,57 @@
-"""One training step, as a pure function. It is the same on one device and on many hosts."""
+"""One training step as a pure function, and the state that it changes. It is the same on any devices."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Shaped
 
-from autoassign_jax.config.training import Config
-from autoassign_jax.losses.method import Method, Terms
+from autoassign_jax.config.training import Config, OptimizerConfig
+from autoassign_jax.losses.autoassign import loss_normalizers
+from autoassign_jax.losses.method import Terms, training_loss
 from autoassign_jax.models.autoassign import AutoAssign
-from autoassign_jax.models.tensors import as_bits, leaves_of, with_weights
-from autoassign_jax.ops.conditional import updated_if
-from autoassign_jax.ops.precision import matmul_precision
-from autoassign_jax.structures import Batch
+from autoassign_jax.models.tensors import (
+    Tensors,
+    as_bits,
+    from_named,
+    leaves_of,
+    names_of,
+    tensor_name,
+    with_weights,
+)
+from autoassign_jax.ops.compiler import matmul_precision, updated_if
+from autoassign_jax.structures import Batch, Scalar
 from autoassign_jax.training.optimizer import make_optimizer
-from autoassign_jax.training.state import TrainState, Weights
 
 AXIS = "batch"
 
-Scalar = Float[Array, ""]
+Weights = dict[str, Shaped[Array | np.ndarray, "..."]]
+"""Arrays by the names that a saved model gives them, such as "head.classes.kernel"."""
+
+_STORED_FIELDS = ("params", "frozen", "optimizer", "average")
+"""What a checkpoint calls the fields of `TrainState`."""
+
+
+class TrainState(NamedTuple):
+    """The arrays of a run. The step number, which is also the position in the data, is kept beside them."""
+
+    params: Weights
+    buffers: Weights
+    """The variables that get no gradient: frozen weights, and state such as batch statistics."""
+    optimizer: dict[str, Any]
+    average: Weights | None
+    """The exponential moving average (EMA) of `params`, where the config asks for one."""
+
+    @property
+    def weights(self) -> Weights:
+        """What is evaluated and saved."""
+        return self.buffers | (self.params if self.average is None else self.average)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,11 +72,23 @@ class StepMetrics(NamedTuple):
     """False if something was not finite, and the state stayed as it was."""
 
 
+def initial_state(model: AutoAssign, weights: Weights, config: OptimizerConfig) -> TrainState:
+    """The state before the first step."""
+    trainable = names_of(model, nnx.Param)
+    params = {name: x for name, x in weights.items() if name in trainable}
+    return TrainState(
+        params=params,
+        buffers={name: x for name, x in weights.items() if name not in trainable},
+        optimizer=make_optimizer(model, config, config.learning_rate).init(params),  # type: ignore[arg-type]
+        average=None if config.average_decay is None else params,
+    )
+
+
 def make_step(
     model: AutoAssign, config: Config, mesh: Mesh, memory: MemoryPlan
 ) -> Callable[[TrainState, Batch, float, float], tuple[TrainState, StepMetrics]]:
     """`step(state, batch, learning rate, EMA decay)`. Only the structure of `model` is used."""
-    method = Method(config.loss, model.config, AXIS)
+    method = training_loss(config.loss, AXIS)
 
     def gradients(state: TrainState, batch: Batch) -> tuple[Weights, tuple[Scalar, Terms], Weights]:
         """On each device, with its rows of the batch: the gradients, the losses and the new buffers.
@@ -57,15 +98,15 @@ def make_step(
         """
         prior = with_weights(model, state.buffers | state.params).prior
         with jax.named_scope("loss"):
-            normalizers = jax.lax.psum(
-                method.normalizers(prior, batch.targets, batch.images.shape[1:3]), AXIS
-            )
+            shape = batch.images.shape[1:3]
+            normalizers = loss_normalizers(prior, batch.targets, shape, config.loss, grid=model.grid)
+            normalizers = jax.lax.psum(normalizers, AXIS)
 
         def loss(params: Weights, buffers: Weights, part: Batch) -> tuple[Scalar, tuple[Terms, Weights]]:
             network = with_weights(model, buffers | params)
             before = leaves_of(network)
-            outputs = network(part.images, part.image_sizes, remat=memory.remat, features=part.features)
-            after = leaves_of(network)
+            outputs = network(part.images, part.image_sizes, remat=memory.remat)
+            after = leaves_of(network)  # a custom backbone may have written batch statistics or random keys
             written = {name: as_bits(after[name]) for name in buffers if after[name] is not before[name]}
             with jax.named_scope("loss"):
                 total, terms = method(outputs, network.prior, part.targets, normalizers)
@@ -73,9 +114,8 @@ def make_step(
 
         def accumulate(carry: tuple[Weights, Weights], part: Batch) -> tuple[Any, tuple[Scalar, Terms]]:
             grads, buffers = carry
-            (total, (terms, written)), new = jax.value_and_grad(loss, has_aux=True)(
-                state.params, buffers, part
-            )
+            with_gradient = jax.value_and_grad(loss, has_aux=True)
+            (total, (terms, written)), new = with_gradient(state.params, buffers, part)
             agreed = {name: _over_devices(x).astype(buffers[name].dtype) for name, x in written.items()}
             return (jax.tree.map(jnp.add, grads, new), buffers | agreed), (total, terms)
 
@@ -112,6 +152,27 @@ def make_step(
 def _over_devices(value: Array) -> Array:
     """One value for all devices: the mean of their statistics, or the largest of their counters."""
     value = jnp.asarray(value)
-    return (
-        jax.lax.pmean(value, AXIS) if jnp.issubdtype(value.dtype, jnp.inexact) else jax.lax.pmax(value, AXIS)
-    )
+    agree = jax.lax.pmean if jnp.issubdtype(value.dtype, jnp.inexact) else jax.lax.pmax
+    return agree(value, AXIS)
+
+
+def to_stored(state: TrainState) -> Tensors:
+    """A copy in host memory, which outlives the donation of `state` to the next step."""
+    leaves = jax.tree.leaves_with_path(dict(zip(_STORED_FIELDS, state, strict=True)))
+    return {tensor_name(path): np.array(as_bits(x).addressable_data(0)) for path, x in leaves}
+
+
+def from_stored(arrays: Mapping[str, Any], *, like: TrainState) -> TrainState:
+    """The inverse of `to_stored`."""
+    fields: dict[str, Any] = from_named(arrays, like=dict(zip(_STORED_FIELDS, like, strict=True)))
+    return TrainState(*(fields[name] for name in _STORED_FIELDS))
+
+
+def stored_weights(arrays: Tensors) -> Tensors:
+    """`TrainState.weights`, from a checkpoint's arrays."""
+    return {
+        name.removeprefix(prefix): x
+        for prefix in ("frozen.", "params.", "average.")
+        for name, x in arrays.items()
+        if name.startswith(prefix)
+    }

@@ -10,10 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from autoassign_jax.errors import require
+from autoassign_jax.geometry import Points, fit_strides, level_name
 from autoassign_jax.losses.assignment import Assignment
-from autoassign_jax.losses.point_outputs import is_inside
-from autoassign_jax.models.fpn import level_name
-from autoassign_jax.points import Grid, Points
 
 _PANEL_INCHES = 1.6
 _MARGIN = 0.3
@@ -48,22 +46,28 @@ def draw_assignment(
 
     Returns:
         A matplotlib figure, which a notebook shows.
-
-    Example:
-        >>> image, assignment = Detector.load("runs/quickstart").assign(generate_scenes(1, seed=7)[0])
-        >>> draw_assignment(image, assignment, box=0).savefig("assignment.png")
     """
     count = len(assignment.boxes)
     require(0 <= box < count, f"There is no box {box}: the image has {count}, counted from 0.")
-    corners, grid = np.asarray(assignment.boxes[box], float), getattr(assignment.center_prior, "grid", Grid())
-    points = grid.points([level.shape[1:] for level in assignment.center_prior])
-    names = "centre prior", "confidence", "positive weight", "negative weight"
+    corners, grid = np.asarray(assignment.boxes[box], float), assignment.grid
+    shapes = [level.shape[1:] for level in assignment.center_prior]
+    require(
+        fit_strides(shapes, grid.strides),
+        f"The assignment's maps of the sizes {shapes} do not fit the strides {grid.strides} of its grid.",
+    )
+    points = grid.points(shapes)
+    maps = {
+        "centre prior": assignment.center_prior,
+        "confidence": assignment.confidence,
+        "positive weight": assignment.positive_weights,
+        "negative weight": assignment.negative_weights,
+    }
     rows = {
         name: np.nan_to_num(np.concatenate([np.ravel(level[box]) for level in levels]))
-        for name, levels in zip(names, assignment[2:], strict=True)
+        for name, levels in maps.items()
     }
     # Far from the centre the prior rounds to 0, and `force_topk` adds points outside the box.
-    is_drawn = np.asarray(is_inside(points, corners)) | (rows["centre prior"] > 0)  # type: ignore[arg-type]
+    is_drawn = np.asarray(points.inside(corners)) | (rows["centre prior"] > 0)  # type: ignore[arg-type]
 
     size = _PANEL_INCHES * (len(grid.strides) + 0.75), _PANEL_INCHES * (len(rows) + 0.3)
     figure = _NotebookFigure(figsize=size, dpi=90, layout="compressed")

@@ -3,18 +3,22 @@ import colorsys
 import numpy as np
 import pytest
 
-from autoassign_jax.config.data import AugmentConfig, DataConfig, ResizeConfig
-from autoassign_jax.data.augment import MIN_VISIBLE_FRACTION, training_example
-from tests.data.synthetic import make_sample
+import autoassign_jax as aa
+from tests.data.synthetic import make_dataset, make_sample
+
+MIN_VISIBLE_FRACTION = 0.3
 
 
-def transform(sample, seed=0, **augment):
-    """The example at twice the size of a 48 x 64 sample."""
-    config = DataConfig(
-        resize=ResizeConfig(short_side=96, long_side=128),
-        augment=AugmentConfig(**({"flip_probability": 0} | augment)),
+def augmented(sample, count, **augment):
+    """So many draws of the image, boxes and labels, at twice the size of a 48 x 64 sample."""
+    data = aa.DataConfig(
+        resize=aa.ResizeConfig(short_side=96, long_side=128),
+        augment=aa.AugmentConfig(**({"flip_probability": 0} | augment)),
+        workers=0,
     )
-    return training_example(sample, (96, 128), config, np.random.default_rng(seed))
+    batch = next(aa.batches(make_dataset([sample]), aa.Config(batch_size=count, data=data)))
+    rows = zip(batch.images, batch.image_sizes, *batch.targets, strict=True)
+    return [(image[:h, :w], boxes[valid], labels[valid]) for image, (h, w), boxes, labels, valid in rows]
 
 
 def test_boxes_are_filtered_scaled_and_clipped_in_order():
@@ -27,21 +31,18 @@ def test_boxes_are_filtered_scaled_and_clipped_in_order():
         (0.4, -3, 1.4, 7),  # one pixel wide, though 1.4 - 0.4 < 1
     ]
     sample = make_sample(
-        boxes=boxes, labels=np.arange(6), crowd=np.arange(6) == 1, areas=np.array([9, 9, 9, 9, 0, 9.0])
+        boxes=boxes, labels=np.arange(6) % 3, crowd=np.arange(6) == 1, areas=np.array([9, 9, 9, 9, 0, 9.0])
     )
-    example = transform(sample)
-    assert example.labels.tolist() == [0, 5]
-    np.testing.assert_allclose(example.boxes, [(100, 80, 128, 96), (0.8, 0, 2.8, 14)])
+    ((_, boxes, labels),) = augmented(sample, 1)
+    assert labels.tolist() == [0, 2]
+    np.testing.assert_array_equal(boxes, np.float32([(100, 80, 128, 96), (0.8, 0, 2.8, 14)]))
 
 
 def test_boxes_follow_the_pixels_through_zoom_crop_and_flips():
     sample = make_sample(boxes=[(6, 4, 26, 20)])
     outcomes = set()
-    for seed in range(200):
-        image, boxes, labels = transform(
-            sample, seed, scale_range=(0.5, 2.5), flip_probability=0.5, vertical_flip_probability=0.5
-        )
-        assert image.shape[0] <= 96 and image.shape[1] <= 128
+    flips = {"flip_probability": 0.5, "vertical_flip_probability": 0.5}
+    for image, boxes, labels in augmented(sample, 200, scale_range=(0.5, 2.5), **flips):
         rows, columns = np.nonzero(image[..., 0] > 127)
         if len(labels):
             painted = (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
@@ -52,23 +53,22 @@ def test_boxes_follow_the_pixels_through_zoom_crop_and_flips():
 
 def test_a_box_is_dropped_when_a_crop_hides_most_of_it():
     sample = make_sample(boxes=[(0, 0, 32, 24)])
-    for seed in range(50):
-        example = transform(sample, seed, scale_range=(2, 2))
-        visible = np.mean(example.image > 127)  # the whole box would fill the crop
-        assert len(example.labels) == (visible > MIN_VISIBLE_FRACTION)
+    for image, _, labels in augmented(sample, 50, scale_range=(2, 2)):
+        visible = np.mean(image > 127)  # the whole box would fill the crop
+        assert len(labels) == (visible > MIN_VISIBLE_FRACTION)
 
 
 def test_flips_happen_as_often_as_configured():
-    flipped = [transform(make_sample(), seed, flip_probability=0.25).boxes[0, 0] > 64 for seed in range(400)]
+    flipped = [boxes[0, 0] > 64 for _, boxes, _ in augmented(make_sample(), 400, flip_probability=0.25)]
     assert np.mean(flipped) == pytest.approx(0.25, abs=0.06)
 
 
 def recoloured(**augment):
-    """What becomes of a brown and a grey, whose greys are 100 and 140, over many seeds."""
+    """What becomes of a brown and a grey, whose greys are 100 and 140, over many draws."""
     image = np.full((48, 64, 3), 140, np.uint8)
     image[:, :32] = (130, 90, 73)
     sample = make_sample(read_image=lambda: image)
-    pixels = np.array([transform(sample, seed, **augment).image[0, [0, -1]] for seed in range(100)], float)
+    pixels = np.array([image[0, [0, -1]] for image, _, _ in augmented(sample, 100, **augment)], float)
     return pixels[:, 0], pixels[:, 1]
 
 

@@ -9,13 +9,11 @@ import jax
 import numpy as np
 import pytest
 
-from autoassign_jax.config.data import AugmentConfig, DataConfig, ResizeConfig
+from autoassign_jax import AugmentConfig, Config, DataConfig, InputError, ResizeConfig, TrainingError, batches
 from autoassign_jax.config.records import with_fields
-from autoassign_jax.config.training import Config
-from autoassign_jax.data.loader import batches, train_batches
+from autoassign_jax.data.loader import Pipeline
 from autoassign_jax.data.plan import BatchPlan
 from autoassign_jax.data.resize import resize_image
-from autoassign_jax.errors import InputError, TrainingError
 from tests.data.synthetic import make_dataset, make_sample
 
 PLAIN = DataConfig(
@@ -31,8 +29,8 @@ DATASET = make_dataset(
 
 
 def take(count, dataset=DATASET, config=AUGMENTED, *, start_step=0, seed=0, **host):
-    plan = BatchPlan(dataset, config, batch_size=4, seed=seed)
-    with contextlib.closing(train_batches(plan, start_step=start_step, **host)) as loaded:
+    pipeline = Pipeline(dataset, Config(batch_size=4, seed=seed, data=config))
+    with contextlib.closing(pipeline.batches(start=start_step, **host)) as loaded:
         return list(itertools.islice(loaded, count))
 
 
@@ -161,12 +159,8 @@ def test_a_wrong_result_of_a_transform_is_refused_and_not_taken_for_a_bad_file(t
 @pytest.mark.slow
 def test_a_program_that_never_closes_the_pipeline_ends_without_a_word():
     program = """
-from autoassign_jax.config.data import DataConfig
-from autoassign_jax.data.loader import train_batches
-from autoassign_jax.data.plan import BatchPlan
-from autoassign_jax.data.scenes import generate_scenes
-plan = BatchPlan(generate_scenes(4, seed=0), DataConfig(), batch_size=2, seed=0)
-batches = train_batches(plan, start_step=0)
+import autoassign_jax as aa
+batches = aa.batches(aa.generate_scenes(4, seed=0), aa.Config(batch_size=2))
 next(batches)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)

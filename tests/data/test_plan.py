@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autoassign_jax.config.data import DataConfig
-from autoassign_jax.data.plan import BatchPlan
+from autoassign_jax.data.checks import training_subset
+from autoassign_jax.data.plan import MIN_SAVED_FRACTION, MIN_SAVED_IMAGES, BatchPlan, group_by_shape
 from autoassign_jax.data.resize import padded_shape, resized_size
-from autoassign_jax.data.shapes import MIN_SAVED_FRACTION, MIN_SAVED_IMAGES, group_by_shape
-from autoassign_jax.data.subset import training_subset
 from autoassign_jax.errors import InputError
 from tests.data.synthetic import make_dataset, make_sample
 

@@ -3,8 +3,9 @@
 import jax
 import numpy as np
 
-from autoassign_jax import CenterPrior, HeadOutputs, LossConfig, Targets, autoassign_loss
-from autoassign_jax.config.model import STRIDES
+from autoassign_jax import CenterPrior, Grid, HeadOutputs, LossConfig, Targets, autoassign_loss
+
+FIELDS = ("cls_logits", "box_distances", "objectness_logits")
 
 
 @jax.jit(static_argnums=2)
@@ -18,22 +19,22 @@ def gradients_and_losses(inputs, targets, config=LossConfig(), normalizers=None)
     return jax.grad(total, has_aux=True)(inputs)
 
 
+def recorded_outputs(case, prefix=""):
+    return HeadOutputs(**{name: tuple(case[f"{prefix}{name}_{n}"] for n in range(5)) for name in FIELDS})
+
+
 def recorded(case, prefix=""):
     """The head outputs and the prior of a golden file, or with prefix "grad_" their gradients."""
-    maps = {
-        name: tuple(case[f"{prefix}{name}_{level}"] for level in range(5)) for name in HeadOutputs._fields
-    }
-    return HeadOutputs(**maps), CenterPrior(
-        mean=case[f"{prefix}prior_mean"], sigma=case[f"{prefix}prior_sigma"]
-    )
+    prior = CenterPrior(mean=case[f"{prefix}prior_mean"], sigma=case[f"{prefix}prior_sigma"])
+    return recorded_outputs(case, prefix), prior
 
 
 def recorded_targets(case):
     return Targets(boxes=case["gt_boxes"], labels=case["gt_labels"], valid=case["gt_valid"])
 
 
-def random_case(seed, *, batch=4, boxes=6, classes=3, size=(64, 96), strides=STRIDES):
-    rng = np.random.default_rng(seed)
+def random_case(seed, *, batch=4, boxes=6, classes=3, size=(64, 96), grid=Grid()):
+    rng, strides = np.random.default_rng(seed), grid.strides
 
     def maps(channels, draw):
         shapes = [(batch, -(-size[0] // stride), -(-size[1] // stride), channels) for stride in strides]
@@ -45,6 +46,7 @@ def random_case(seed, *, batch=4, boxes=6, classes=3, size=(64, 96), strides=STR
         cls_logits=maps(classes, lambda shape, _: rng.normal(-1, 2, shape)),
         box_distances=maps(4, lambda shape, stride: rng.uniform(0.2, 3, shape) * stride),
         objectness_logits=maps(1, lambda shape, _: rng.normal(0, 2, shape)),
+        grid=grid,
     )
     prior = CenterPrior(*np.float32([rng.normal(0, 0.3, (classes, 2)), rng.uniform(0.7, 1.5, (classes, 2))]))
     corner = rng.uniform(0, 0.5, (batch, boxes, 2)) * size[::-1]

@@ -29,10 +29,24 @@ def at_points(outputs, image, strides=STRIDES, offset=0):
     points, strides = np.split(np.array(grid, float), [2], axis=1)
     logits, distances, objectness = (
         np.concatenate([np.asarray(x, float)[image].reshape(-1, x.shape[-1]) for x in levels])
-        for levels in outputs
+        for levels in (outputs.cls_logits, outputs.box_distances, outputs.objectness_logits)
     )
     boxes = np.hstack([points - distances[:, :2], points + distances[:, 2:]])
     return points, strides, sigmoid(logits) * sigmoid(objectness), boxes
+
+
+def plain_positive_weights(outputs, prior, targets):
+    """For each valid box of the batch, the weights of the points inside it."""
+    mean, sigma = np.asarray(prior, float)
+    for image, (boxes, labels, valid) in enumerate(zip(*targets, strict=True)):
+        points, strides, scores, predicted = at_points(outputs, image)
+        for box, k in zip(boxes[valid].astype(float), labels[valid], strict=True):
+            inside = (points > box[:2]).all(axis=1) & (points < box[2:]).all(axis=1)
+            offsets = (points[inside] - (box[:2] + box[2:]) / 2) / strides[inside]
+            g = np.exp(-((offsets - mean[k]) ** 2) / (2 * sigma[k] ** 2)).prod(axis=1)
+            confidence = scores[inside, k] * np.exp(-5 * (1 - iou_and_giou(predicted[inside], box)[1]))
+            w = np.exp(3 * confidence) * g
+            yield w / w.sum()
 
 
 def plain_loss(

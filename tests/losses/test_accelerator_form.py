@@ -1,5 +1,6 @@
 """The form of the loss that GPUs and TPUs get: its numbers, run on the CPU, and its compiled program."""
 
+import functools
 import importlib.util
 import json
 import subprocess
@@ -10,42 +11,48 @@ import jax
 import numpy as np
 import pytest
 
-from autoassign_jax import dw_loss
-from autoassign_jax.ops import box_loops
+from autoassign_jax import LossConfig, dw_loss
 from tests.losses.cases import gradients_and_losses, random_case
 from tests.losses.test_reference import SUBSET, check
 
+MORE_THAN_TWO_CHUNKS = 265
 
-@pytest.fixture
-def as_on_an_accelerator(monkeypatch):
-    def switch():
-        monkeypatch.setattr(box_loops, "_fold", lambda _, wide, *rest: box_loops._fold_all_slots(wide, *rest))
-        jax.clear_caches()
 
-    yield switch
-    jax.clear_caches()
+def as_on_a_gpu(function):
+    """Runs the program that `function` is lowered to for a GPU, on whatever device there is."""
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    export = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=anywhere)
+    programs = {}
+
+    def run(*arguments):
+        shapes = tuple(x.shape for x in jax.tree.leaves(arguments))
+        if shapes not in programs:
+            exported = export(*arguments)
+            assert "inlineable" not in exported.mlir_module()  # the mark of the CPU's form
+            programs[shapes] = jax.jit(exported.call)
+        return programs[shapes](*arguments)
+
+    return run
 
 
 @pytest.mark.slow
-def test_it_matches_mmdetection(as_on_an_accelerator):
-    as_on_an_accelerator()
+def test_it_matches_mmdetection():
+    @functools.cache
+    def program(config):
+        return as_on_a_gpu(lambda inputs, targets: gradients_and_losses(inputs, targets, config))
+
     for path in SUBSET:
-        check(path)
+        check(path, lambda inputs, targets, config: program(config)(inputs, targets))
 
 
 @pytest.mark.slow
-def test_both_forms_agree_on_more_boxes_than_a_chunk_holds(as_on_an_accelerator):
-    outputs, prior, targets = random_case(
-        0, batch=2, boxes=2 * box_loops.WIDE_CHUNK + 9, strides=(8, 16, 32, 64, 128)
-    )
-
-    def results():
+def test_both_forms_agree_on_more_boxes_than_a_chunk_holds():
+    def results(outputs, prior, targets):
         dw = jax.value_and_grad(lambda outputs: dw_loss(outputs, targets).total)
-        return jax.tree.leaves((gradients_and_losses((outputs, prior), targets), jax.jit(dw)(outputs)))
+        return jax.tree.leaves((gradients_and_losses((outputs, prior), targets, LossConfig()), dw(outputs)))
 
-    on_cpu = results()
-    as_on_an_accelerator()
-    for got, want in zip(results(), on_cpu, strict=True):
+    case = random_case(0, batch=2, boxes=MORE_THAN_TWO_CHUNKS)
+    for got, want in zip(as_on_a_gpu(results)(*case), jax.jit(results)(*case), strict=True):
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * abs(want).max())
 
 

@@ -51,7 +51,7 @@ def test_more_padding_and_another_chunk_size_change_nothing(whole):
 @pytest.mark.slow
 def test_under_vmap_the_parts_of_a_batch_add_up_to_the_whole(whole):
     outputs, targets = rows((OUTPUTS, TARGETS), np.array([[0, 1], [2, 3]]))
-    own = jax.vmap(lambda targets: loss_normalizers(PRIOR, targets, SIZE))(targets)
+    own = jax.vmap(lambda targets: loss_normalizers(PRIOR, targets, SIZE, grid=outputs.grid))(targets)
     normalizers = jax.tree.map(np.sum, own)
     assert (normalizers.boxes, normalizers.images) == (TARGETS.valid.sum(), 4)
 

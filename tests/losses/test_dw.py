@@ -1,5 +1,6 @@
 """DW's loss against its authors' values and gradients, and what splitting a batch does to it."""
 
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -7,11 +8,15 @@ import jax
 import numpy as np
 import pytest
 
-from autoassign_jax import HeadOutputs, dw_loss, loss_normalizers
-from tests.losses.cases import recorded, recorded_targets
+from autoassign_jax import Grid, dw_loss, loss_normalizers
+from tests.losses.cases import FIELDS, recorded, recorded_targets
 
 GOLDEN = Path(__file__).parents[1] / "golden"
-paper_loss = functools.partial(dw_loss, point_offset=0.5)
+PAPER_GRID = Grid(offset=0.5)
+
+
+def paper_loss(outputs, targets, **options):
+    return dw_loss(dataclasses.replace(outputs, grid=PAPER_GRID), targets, **options)
 
 
 @jax.jit
@@ -28,7 +33,7 @@ def check(path):
     grads, losses = gradients_and_losses(recorded(inputs)[0], recorded_targets(inputs))
     expected = [want[f"loss_{name}"] for name in ("pos", "loc", "neg")]
     np.testing.assert_allclose(losses, expected, rtol=1e-5, atol=1e-8, err_msg=path.name)
-    for name in HeadOutputs._fields:
+    for name in FIELDS:
         for level, got in enumerate(getattr(grads, name)):
             wanted = want[f"grad_{name}_{level}"]
             limit = 1e-4 * abs(wanted).max() + 1e-9
@@ -59,7 +64,9 @@ def test_devices_give_the_whole_loss_and_micro_batches_the_mean_of_their_negativ
     (outputs, prior), targets = recorded(case), recorded_targets(case)
     whole = gradients_and_losses(outputs, targets)[1]
     parts = jax.tree.map(lambda x: x[:, None], (outputs, targets))
-    part_loss = functools.partial(paper_loss, normalizers=loss_normalizers(prior, targets, (64, 64)))
+    part_loss = functools.partial(
+        paper_loss, normalizers=loss_normalizers(prior, targets, (64, 64), grid=PAPER_GRID)
+    )
 
     on_devices = jax.vmap(functools.partial(part_loss, axis_name="devices"), axis_name="devices")(*parts)
     np.testing.assert_allclose(np.sum(on_devices, axis=1), whole, rtol=1e-5)

@@ -6,8 +6,8 @@ import functools
 import jax.numpy as jnp
 import pytest
 
-from autoassign_jax import InputError, LossConfig, ModelConfig, Normalizers, autoassign_loss, dw_loss
-from autoassign_jax.losses.method import Method
+from autoassign_jax import Grid, InputError, LossConfig, Normalizers, autoassign_loss, dw_loss
+from autoassign_jax.losses.method import training_loss
 from tests.losses.cases import random_case
 
 OUTPUTS, PRIOR, TARGETS = random_case(0, batch=2)
@@ -15,9 +15,9 @@ OF_A_BATCH_OF_8 = Normalizers(boxes=9.0, prior_mass=30.0, images=8.0)
 Pair = collections.namedtuple("Pair", "z a")
 
 
-def call(method, model=ModelConfig(), **fields):
-    return Method(LossConfig(method=method, **fields), model, "devices")(
-        OUTPUTS, PRIOR, TARGETS, OF_A_BATCH_OF_8
+def call(method, outputs=OUTPUTS, **fields):
+    return training_loss(LossConfig(method=method, **fields), "devices")(
+        outputs, PRIOR, TARGETS, OF_A_BATCH_OF_8
     )
 
 
@@ -36,11 +36,13 @@ def test_a_mean_over_a_part_counts_by_the_parts_share_of_the_batch(result, total
 
 
 def test_a_method_gets_what_it_names_and_is_then_trusted_with_the_normalisers():
+    two_levels = random_case(0, batch=2, grid=Grid((4, 8), 0.5))[0]
+
     def method(outputs, targets, *, prior, strides, point_offset, normalizers, axis_name):
-        assert (outputs, targets, prior, axis_name) == (OUTPUTS, TARGETS, PRIOR, "devices")
+        assert outputs is two_levels and targets is TARGETS and prior is PRIOR and axis_name == "devices"
         return {"stride": strides[0], "offset": point_offset, "boxes": normalizers.boxes}
 
-    _, terms = call(method, ModelConfig(strides=(4, 8), point_offset=0.5))
+    _, terms = call(method, two_levels)
     assert terms == {"stride": 4, "offset": 0.5, "boxes": 9}
 
 

@@ -14,7 +14,7 @@ GOLDEN = Path(__file__).parents[1] / "golden"
 SUBSET = sorted(GOLDEN.glob("loss_*.npz"))
 
 
-def check(path):
+def check(path, gradients_and_losses=gradients_and_losses):
     case = np.load(path)
     config = LossConfig(force_topk=bool(case["force_topk"]))
     grads, losses = gradients_and_losses(recorded(case), recorded_targets(case), config)

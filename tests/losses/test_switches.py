@@ -1,5 +1,7 @@
 """The ablation switches, the constants and the replaceable terms, against the plain loss."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,7 +88,9 @@ def test_replaced_terms_give_their_values_and_gradients():
         grads = getattr(by_outputs, field)
         direction = tuple(np.sign(x, dtype=float) for x in grads)
         slopes = slope(
-            lambda x, f=field: plain(OUTPUTS._replace(**{f: x}), PRIOR), getattr(OUTPUTS, field), direction
+            lambda x, f=field: plain(dataclasses.replace(OUTPUTS, **{f: x}), PRIOR),
+            getattr(OUTPUTS, field),
+            direction,
         )
         assert sum(np.abs(x).sum() for x in grads) == pytest.approx(slopes[terms].sum(), rel=1e-4), field
     slopes = slope(lambda x: plain(OUTPUTS, x), PRIOR, CenterPrior(*np.sign(by_prior, dtype=float)))
@@ -114,8 +118,10 @@ def test_each_kind_of_centre_prior_weighs_and_learns_as_it_says(kind, sigma, lea
 def test_without_objectness_a_score_is_the_class_probability():
     model = small_model(objectness=False, convolution="xla")
     outputs = jax.device_get(nnx.jit(AutoAssign.__call__)(model, np.full((2, 64, 96, 3), 200, np.uint8)))
-    certain = OUTPUTS._replace(objectness_logits=[np.full_like(x, np.inf) for x in OUTPUTS.objectness_logits])
-    without = OUTPUTS._replace(objectness_logits=outputs.objectness_logits)
+    certain = dataclasses.replace(
+        OUTPUTS, objectness_logits=[np.full_like(x, np.inf) for x in OUTPUTS.objectness_logits]
+    )
+    without = dataclasses.replace(OUTPUTS, objectness_logits=outputs.objectness_logits)
     _, losses = gradients_and_losses((without, PRIOR), TARGETS)
     np.testing.assert_allclose(losses, plain_loss(certain, PRIOR, TARGETS), rtol=1e-5)
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from autoassign_jax import DecodeConfig, Detector, HeadOutputs, InputError, ModelConfig, decode
+from autoassign_jax import DecodeConfig, Detector, Grid, HeadOutputs, InputError, ModelConfig, decode
+from tests.losses.cases import recorded_outputs
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 SHAPES = ((6, 7), (3, 4), (2, 2), (1, 1), (1, 1))
@@ -32,8 +33,7 @@ def check_cases(folder):
     assert paths
     for path in paths:
         case = np.load(path)
-        maps = (tuple(case[f"{name}_{level}"] for level in range(5)) for name in HeadOutputs._fields)
-        assert_matches_reference(decode(HeadOutputs(*maps), case["image_shape"]), case)
+        assert_matches_reference(decode(recorded_outputs(case), case["image_shape"]), case)
 
 
 def test_the_committed_cases_match_mmdetection():
@@ -66,7 +66,8 @@ def plain_decode(outputs, size, config):
         return shared / (np.prod(a[2:] - a[:2]) + np.prod(b[2:] - b[:2]) - shared)
 
     candidates = []
-    for level, (logits, distances, objectness) in enumerate(zip(*outputs, strict=True)):
+    levels = zip(outputs.cls_logits, outputs.box_distances, outputs.objectness_logits, strict=True)
+    for level, (logits, distances, objectness) in enumerate(levels):
         places = [at for at in np.ndindex(logits.shape) if sigmoid(logits[at]) > config.score_threshold]
         for row, column, label in sorted(places, key=lambda at: -logits[at])[: config.candidates_per_level]:
             point = np.array([column, row] * 2) * 8 * 2**level
@@ -144,10 +145,10 @@ def test_sizes_that_do_not_match_the_batch_are_refused():
 
 def test_dws_threshold_applies_to_the_class_times_the_objectness():
     logits = np.float32([[[[0], [-1]]]])  # 0.5 * 0.047 and 0.27 * 0.95
-    outputs = HeadOutputs((logits,), (np.full((1, 1, 2, 4), 3, np.float32),), (np.float32([[[[-3], [3]]]]),))
-    grid = {"strides": (8,), "point_offset": 0.5}
-    by_class = decode(outputs, np.array([[8, 16]]), **grid)
-    by_score = decode(outputs, np.array([[8, 16]]), DecodeConfig(threshold_on="score"), **grid)
+    distances, objectness = np.full((1, 1, 2, 4), 3, np.float32), np.float32([[[[-3], [3]]]])
+    outputs = HeadOutputs((logits,), (distances,), (objectness,), grid=Grid((8,), 0.5))
+    by_class = decode(outputs, np.array([[8, 16]]))
+    by_score = decode(outputs, np.array([[8, 16]]), DecodeConfig(threshold_on="score"))
     assert by_class.boxes[by_class.valid].tolist() == [[9, 1, 15, 7], [1, 1, 7, 7]]
     assert by_score.boxes[by_score.valid].tolist() == [[9, 1, 15, 7]]
     np.testing.assert_allclose(by_score.scores[0, 0], by_class.scores[0, 0], rtol=1e-6)

@@ -11,8 +11,9 @@ from flax import nnx
 
 import autoassign_jax as aa
 from autoassign_jax.mmdet.names import to_mmdet
-from autoassign_jax.models.backbones.dinov2 import TokenResize
+from autoassign_jax.models.dinov2 import FeatureExtractor, TokenResize
 from autoassign_jax.models.tensors import names_of, tensors_of
+from autoassign_jax.structures import WithFeatures
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 TINY = GOLDEN / "tiny_dinov2.safetensors"
@@ -105,9 +106,30 @@ def test_another_kind_of_transformer_is_refused(tmp_path, change, message):
 
 def test_mixed_precision_reaches_the_transformer():
     backbone = build(dtype="bfloat16").backbone
-    assert jax.eval_shape(backbone.features, np.zeros((1, 32, 32, 3), "bfloat16")).dtype == "bfloat16"
+    assert jax.eval_shape(backbone.vit, np.zeros((1, 28, 28, 3), "bfloat16")).dtype == "bfloat16"
 
 
 def test_the_export_for_mmdetection_is_refused_with_the_reason():
     with pytest.raises(aa.InputError, match="mmdetection has no DINOv2"):
         to_mmdet(build())
+
+
+@pytest.mark.slow
+def test_images_of_any_sizes_get_their_own_features_in_one_batch():
+    model, image = build(), aa.generate_scenes(1, seed=0, size=64)[0].image
+    images = [image, image[32:], image[:, 16:]]
+    extractors = (FeatureExtractor(model.backbone.vit, model.normalize, batch_size=n) for n in (1, 4))
+    alone, together = (extract(images) for extract in extractors)
+    for got, want in zip(together, alone, strict=True):
+        np.testing.assert_allclose(got, want, rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_cached_features_stand_in_for_the_transformer_while_it_is_frozen():
+    model, image = build(strides=(16,), convolution="xla"), aa.generate_scenes(1, seed=0, size=64)[0].image
+    (features,) = model.feature_extractor()([image])
+    logits = jax.jit(lambda images: model(images).cls_logits[0])
+    computed = logits(image[None])
+    cached, wrong = (logits(WithFeatures(image[None], x[None])) for x in (features, features[::-1]))
+    assert abs(cached - computed).max() < 0.01 * abs(wrong - computed).max()
+    assert build(trained_blocks=1).feature_extractor() is None

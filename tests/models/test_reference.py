@@ -14,6 +14,7 @@ from autoassign_jax.mmdet.pth import read_pth
 from autoassign_jax.models.tensors import blank_model, tensors_of
 from autoassign_jax.training.initial import build_model
 from autoassign_jax.weights.load import load_model
+from tests.losses.cases import FIELDS
 from tests.weights.detectors import GOLDEN, TINY, assert_same_tensors, padded
 
 
@@ -26,8 +27,8 @@ def check_features(checkpoint, convolution):
         stages = model.backbone(x)
         found = {"network_input": x} | {f"backbone_c{i}": x for i, x in enumerate(stages, 3)}
         found |= {f"fpn_p{i}": x for i, x in enumerate(model.neck(stages), 3)}
-        outputs = model(images, sizes)._asdict()
-        return found | {f"{name}_{i}": x for name, maps in outputs.items() for i, x in enumerate(maps)}
+        outputs = model(images, sizes)
+        return found | {f"{name}_{i}": x for name in FIELDS for i, x in enumerate(getattr(outputs, name))}
 
     for name, got in nnx.jit(features)(model, padded(case["image"]), case["image_shape"]).items():
         np.testing.assert_allclose(

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from autoassign_jax.ops.conv import conv2d
+from autoassign_jax.ops.conv import TunedConvolution, conv2d, on_levels
 
 
 def plain(maps, kernel, stride):
@@ -50,3 +51,19 @@ def test_bfloat16_maps_stay_so_and_the_kernels_gradient_is_float32(method):
     maps, kernel = [jnp.ones((1, 32, 32, 4), "bfloat16")], jnp.ones((3, 3, 4, 4))
     shapes = jax.eval_shape(lambda: values_and_gradients(lambda *x: conv2d(*x, method=method), maps, kernel))
     assert [x.dtype.name for x in jax.tree.leaves(shapes)] == ["bfloat16", "bfloat16", "float32"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"strides": 2}, {"kernel_dilation": 2}, {"feature_group_count": 2}, {"padding": "VALID"}],
+    ids=str,
+)
+def test_several_layers_on_several_levels_equal_flaxs_own_also_where_tuning_does_not_apply(options):
+    def layers(**tuning):
+        given = {"padding": 1, "bias_init": nnx.initializers.normal(1)} | options | tuning
+        return [nnx.Conv(4, outputs, (3, 3), rngs=nnx.Rngs(outputs), **given) for outputs in (2, 6)]
+
+    levels = [np.random.default_rng(0).standard_normal((1, side, side, 4), np.float32) for side in (9, 5)]
+    got = jax.jit(on_levels)(layers(conv_general_dilated=TunedConvolution("matmul")), levels)
+    want = [[layer(x) for x in levels] for layer in layers()]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), got, want)

@@ -1,24 +1,26 @@
-"""The tuned convolution inside Flax's layer gives what Flax's own does, also where it does not apply."""
-
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
-from autoassign_jax.ops.layers import TunedConvolution, on_levels
+from autoassign_jax.ops.layers import group_norm
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"strides": 2}, {"kernel_dilation": 2}, {"feature_group_count": 2}, {"padding": "VALID"}],
-    ids=str,
-)
-def test_several_layers_on_several_levels_equal_each_on_each(options):
-    def layers(**tuning):
-        given = {"padding": 1, "bias_init": nnx.initializers.normal(1)} | options | tuning
-        return [nnx.Conv(4, outputs, (3, 3), rngs=nnx.Rngs(outputs), **given) for outputs in (2, 6)]
+def plain(x, scale, bias, groups, epsilon):
+    grouped = x.reshape(len(x), -1, groups, x.shape[-1] // groups)
+    normal = jax.nn.standardize(grouped, axis=(1, 3), epsilon=epsilon, algorithm="stable")
+    return normal.reshape(x.shape) * scale + bias
 
-    levels = [np.random.default_rng(0).standard_normal((1, side, side, 4), np.float32) for side in (9, 5)]
-    got = jax.jit(on_levels)(layers(conv_general_dilated=TunedConvolution("matmul")), levels)
-    want = [[layer(x) for x in levels] for layer in layers()]
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), got, want)
+
+@pytest.mark.parametrize(("shape", "groups"), [((2, 5, 7, 12), 3), ((1, 1, 2, 8), 1), ((3, 9, 4, 5), 5)])
+def test_group_norms_values_and_gradients_match_the_definition(shape, groups):
+    rng = np.random.default_rng(0)
+    x, grad = rng.normal(2, 3, (2, *shape)).astype(np.float32)
+    scale, bias = rng.standard_normal((2, shape[-1]), np.float32)
+
+    @jax.jit(static_argnums=0)
+    def results(norm):
+        y, backward = jax.vjp(lambda *inputs: norm(*inputs, groups, 1e-5), x, scale, bias)
+        return y, *backward(grad)
+
+    for got, want in zip(results(group_norm), results(plain), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * abs(want).max())

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import psutil
 
-from autoassign_jax import train
-from autoassign_jax.ops.barriers import cpu_barrier
-from autoassign_jax.training.opening import open_run
+from autoassign_jax import build_model, train
+from autoassign_jax.ops.compiler import cpu_barrier
+from autoassign_jax.structures import Batch
+from autoassign_jax.training.compiled_step import CompiledStep
+from autoassign_jax.training.step import MemoryPlan
 from tests.training.runs import Trainer
 from tests.training.tiny import Patches
 
@@ -39,8 +41,8 @@ def main(data, folder):
     trainer = Trainer(Path(data), None)
     free, capped = (trainer.config(Path(folder, name), **fields) for name in ("free", "capped"))
     train(free)
-    with open_run(capped) as run:
-        need = run.first_step().compiled(run.plan.shapes[0], run.plan.max_boxes).memory_analysis()
+    step = CompiledStep(capped, build_model(capped, ["a", "b", "c"]).config, MemoryPlan(micro_batch_size=8))
+    need = step.compiled(Batch.abstract(8, (64, 64), 8)).memory_analysis()
     cap = psutil.Process().memory_info().data + need.temp_size_in_bytes * 3 // 4
     resource.setrlimit(resource.RLIMIT_DATA, (cap, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     train(capped)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from flax import nnx
 
@@ -14,19 +15,45 @@ import autoassign_jax as aa
 from autoassign_jax import AutoAssign, BackboneConfig, ModelConfig, OutOfMemoryError, load_config
 from autoassign_jax.config.records import with_fields
 from autoassign_jax.models.tensors import tensors_of
-from autoassign_jax.ops.process import compiler_options
-from autoassign_jax.training import memory
+from autoassign_jax.ops.process import free_bytes
+from autoassign_jax.structures import Batch
 from autoassign_jax.training.checkpoints import Checkpoints
-from autoassign_jax.training.compiled_step import CompiledStep
-from autoassign_jax.training.free_memory import cgroup_headrooms, free_bytes
+from autoassign_jax.training.compiled_step import CompiledStep, fitted, recovering
 from autoassign_jax.training.step import MemoryPlan
 from benchmarks.synthetic import SyntheticTraining
 from tests.training.runs import TINY, assert_same_run, lines_of
 
+LARGEST = Batch.abstract(16, (64, 64), 8)
 
-def stepper_of(size, **fields):
+
+def stepper_of(size, kind=CompiledStep, **fields):
     config = with_fields(load_config(TINY), {"batch_size": 2 * size} | fields)
-    return CompiledStep(config, config.model, MemoryPlan(micro_batch_size=size))
+    return kind(config, config.model, MemoryPlan(micro_batch_size=size))
+
+
+class OnTwoCpus(CompiledStep):
+    """Each device needs 5 bytes for an image, and 10 besides."""
+
+    def needed_bytes(self, batch):
+        return 5 * self.memory.micro_batch_size + 10
+
+
+def on_two_gpus(free_on_second):
+    class OnTwoGpus(CompiledStep):
+        """Each device needs 10 bytes for an image in float32, and half as much in bfloat16."""
+
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            gpus = [
+                types.SimpleNamespace(platform="gpu", memory_stats=lambda free=free: {"bytes_limit": free})
+                for free in (999, free_on_second)
+            ]
+            self.platform, self.mesh = "gpu", types.SimpleNamespace(size=2, local_devices=gpus)
+
+        def needed_bytes(self, batch):
+            return self.memory.micro_batch_size * (5 if self.memory.bfloat16 else 10)
+
+    return stepper_of(8, OnTwoGpus)
 
 
 def run_out_of_memory():
@@ -36,7 +63,7 @@ def run_out_of_memory():
 def plans_tried(stepper):
     plans = []
     with pytest.raises(OutOfMemoryError, match=r"data\.resize"):
-        memory.recovering(lambda stepper: (plans.append(stepper.memory), run_out_of_memory()), stepper)
+        recovering(lambda stepper: (plans.append(stepper.memory), run_out_of_memory()), stepper)
     return [dataclasses.astuple(plan) for plan in plans]
 
 
@@ -59,68 +86,46 @@ def test_bfloat16_can_be_ruled_out():
     ("free", "plan"), [(999, (8, False)), (100, (4, False)), (45, (1, False)), (1, (1, True))]
 )
 def test_the_first_plan_fits_the_free_memory(monkeypatch, free, plan):
-    def compiled(stepper, *_):  # each of the two devices needs 5 per image, and 10 besides
-        sizes = {"temp_size_in_bytes": 5 * stepper.memory.micro_batch_size, "argument_size_in_bytes": 10}
-        return types.SimpleNamespace(memory_analysis=lambda: types.SimpleNamespace(**sizes))
-
-    monkeypatch.setattr(CompiledStep, "compiled", compiled)
-    monkeypatch.setattr(memory, "free_bytes", lambda _: free)
-    assert dataclasses.astuple(memory.fitted(stepper_of(8), (64, 64), 8).memory)[:2] == plan
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=free))
+    assert dataclasses.astuple(fitted(stepper_of(8, OnTwoCpus), LARGEST).memory)[:2] == plan
 
 
-def test_a_step_that_the_compiler_refuses_is_made_smaller(monkeypatch):
-    def compiled(stepper, *_):
-        if stepper.memory.micro_batch_size > 2:
+def test_a_step_that_the_compiler_refuses_is_made_smaller():
+    class OnATpu(CompiledStep):
+        def needed_bytes(self, batch):
+            return run_out_of_memory() if self.memory.micro_batch_size > 2 else 0
+
+    assert fitted(stepper_of(8, OnATpu), LARGEST).memory == MemoryPlan(micro_batch_size=2)
+
+
+def test_the_step_is_fitted_to_the_fullest_gpu_before_it_runs():
+    plans = [fitted(on_two_gpus(free), LARGEST).memory for free in (999, 30, 8)]
+    assert [(plan.micro_batch_size, plan.bfloat16) for plan in plans] == [(8, False), (2, False), (1, True)]
+    with pytest.raises(aa.TrainingError, match="does not fit on one of the devices"):
+        fitted(on_two_gpus(4), LARGEST)
+
+
+def test_no_second_step_is_started_on_gpus_that_may_be_stuck():
+    steps = []
+    with pytest.raises(OutOfMemoryError, match="micro-batch-size"):
+        recovering(lambda step: (steps.append(step), run_out_of_memory()), on_two_gpus(999))
+    assert len(steps) == 1
+
+
+@pytest.mark.slow
+def test_a_run_that_loses_its_state_midway_goes_on_from_the_last_good_one(trainer, reference, tmp_path):
+    steps = []
+
+    def fail_once(step, metrics):
+        steps.append(step)
+        if len(steps) == 10:
             run_out_of_memory()
-        return types.SimpleNamespace(memory_analysis=lambda: None)
 
-    monkeypatch.setattr(CompiledStep, "compiled", compiled)
-    assert memory.fitted(stepper_of(8), (64, 64), 8).memory == MemoryPlan(micro_batch_size=2)
-
-
-@pytest.mark.slow
-def test_gradient_checkpointing_lowers_the_memory_of_a_gradient():
-    config = ModelConfig(num_classes=1, strides=(4,), channels=32, tower_depth=8, convolution="xla")
-    head, level = nnx.eval_shape(lambda: aa.Head(config, rngs=nnx.Rngs(0))), np.zeros((1, 64, 64, 32), "f4")
-
-    def need(remat):
-        gradient = jax.grad(lambda head, x: sum(y.sum() for y in jax.tree.leaves(head([x], remat=remat))))
-        compiled = jax.jit(gradient).lower(head, level).compile(compiler_options("cpu"))
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    assert need(remat=True) < 0.75 * need(remat=False)
-
-
-def test_the_limits_of_a_cgroup_and_its_parents_count(tmp_path):
-    files = {"proc/self/cgroup": "0::/job/step\n3:cpu:/other\n"}
-    for group, limit, used in (("job/step", "max", 300), ("job", 1000, 400)):
-        files |= {
-            f"sys/fs/cgroup/{group}/memory.max": f"{limit}\n",
-            f"sys/fs/cgroup/{group}/memory.current": f"{used}\n",
-            f"sys/fs/cgroup/{group}/memory.stat": "anon 250\ninactive_file 50\n",
-        }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cgroup_headrooms(tmp_path) == [650]
-
-
-@pytest.mark.slow
-def test_a_run_that_loses_its_state_midway_goes_on_from_the_last_good_one(
-    trainer, reference, tmp_path, monkeypatch
-):
-    step, calls = CompiledStep.__call__, []
-
-    def failing_step(stepper, *arguments):
-        result = step(stepper, *arguments)  # which deletes the donated state
-        calls.append(stepper.memory.micro_batch_size)
-        return run_out_of_memory() if len(calls) == 10 else result
-
-    monkeypatch.setattr(CompiledStep, "__call__", failing_step)
-    run = aa.train(trainer.config(tmp_path / "run")).folder
-    assert calls == [2] * 10 + [1] * 4  # the checkpoint is that of the evaluation after step 8
+    run = aa.train(trainer.config(tmp_path / "run"), callbacks=[fail_once]).folder
+    assert steps == [*range(1, 11), *range(9, 13)]  # the checkpoint is that of the evaluation after step 8
     assert_same_run(run, reference)
-    assert Checkpoints(run / "checkpoints", keep=2).newest().progress.memory["micro_batch_size"] == 1
+    checkpoints = Checkpoints(run / "checkpoints", keep=2)
+    assert [checkpoints.read(step).progress.memory["micro_batch_size"] for step in (8, 12)] == [2, 1]
 
 
 @pytest.mark.slow
@@ -156,7 +161,7 @@ def test_the_step_recovers_when_a_real_gpu_is_exhausted():
     ballast = jax.numpy.zeros(((free_bytes(gpu) - need * 3 // 4) // 2**20, 2**18), device=gpu)
     try:
         ballast.block_until_ready()
-        loss, plan = memory.recovering(step, first.step)
+        loss, plan = recovering(step, first.step)
     finally:
         ballast.delete()
     assert plan.micro_batch_size < 16 and not plan.bfloat16 and not plan.on_cpu

@@ -17,8 +17,7 @@ from autoassign_jax.structures import Batch
 from autoassign_jax.training.compiled_step import CompiledStep
 from autoassign_jax.training.optimizer import make_optimizer
 from autoassign_jax.training.schedule import Schedule
-from autoassign_jax.training.state import to_stored
-from autoassign_jax.training.step import MemoryPlan
+from autoassign_jax.training.step import MemoryPlan, to_stored
 from autoassign_jax.weights.load import load_model
 from tests.losses.cases import random_case, recorded_targets
 from tests.training.runs import TINY
@@ -70,6 +69,7 @@ def tiny_stepper(micro_batch_size):
     return CompiledStep(config, config.model, MemoryPlan(micro_batch_size=micro_batch_size))
 
 
+@functools.cache
 def one_step(micro_batch_size, *, first_box=None):
     stepper = tiny_stepper(micro_batch_size)
     state = stepper.new_state(tensors_of(aa.AutoAssign(stepper.architecture, rngs=nnx.Rngs(0))))
@@ -104,7 +104,7 @@ def test_a_step_that_is_not_finite_changes_nothing():
 
 def test_the_devices_add_up_their_gradients_once_however_many_micro_batches_there_are():
     stepper = tiny_stepper(1)
-    arguments = stepper.argument_shapes((64, 64), 8)
+    traced = stepper.trace(Batch.abstract(8, (64, 64), 8))
 
     def summed(jaxpr, times):
         for equation in jaxpr.eqns:
@@ -113,8 +113,8 @@ def test_the_devices_add_up_their_gradients_once_however_many_micro_batches_ther
             for inner in jax.extend.core.jaxprs_in_params(equation.params):
                 yield from summed(inner, times * equation.params.get("length", 1))
 
-    parameters = sum(x.size for x in arguments[0].params.values())
-    assert parameters <= sum(summed(stepper.jitted.trace(*arguments).jaxpr.jaxpr, 1)) < parameters + 20
+    parameters = sum(np.prod(x.shape) for x in traced.args_info[0][0].params.values())
+    assert parameters <= sum(summed(traced.jaxpr.jaxpr, 1)) < parameters + 20
 
 
 def test_muon_evens_out_a_kernels_singular_values_and_leaves_the_rest_to_adam():
@@ -140,11 +140,10 @@ def test_muon_evens_out_a_kernels_singular_values_and_leaves_the_rest_to_adam():
 def test_the_step_lowers_for_accelerators_with_native_convolutions_and_no_callback(platform, dtype):
     model = aa.ModelConfig(backbone=aa.BackboneConfig(depth=18), tower_depth=1, dtype=dtype)
     stepper = CompiledStep(aa.Config(batch_size=2), model, MemoryPlan(micro_batch_size=1))
-    arguments = stepper.argument_shapes((256, 256), 8)
-    exported = jax.export.export(stepper.jitted, platforms=[platform])(*arguments)
-    text = exported.mlir_module()
+    lowered = stepper.trace(Batch.abstract(2, (256, 256), 8)).lower(lowering_platforms=(platform,))
+    text = lowered.as_text()
     convolutions = re.findall(r"stablehlo\.convolution.*x(\w+)>", text)
     assert set(convolutions) == {"bf16" if dtype == "bfloat16" else "f32"}
     assert not re.search(r"custom_call @\w*callback|inlineable =", text)
     assert not re.search(r"dot_general.*[<x](64|128|256|512)x", text)  # none is over channels
-    assert {x.dtype.name for x in exported.out_avals} == {"float32", "bool"}
+    assert {x.dtype.name for x in jax.tree.leaves(lowered.out_info)} == {"float32", "bool"}

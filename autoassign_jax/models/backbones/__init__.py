@@ -1,1 +1,2 @@
-"""Backbones map normalised images to feature maps. There is a file for each kind."""
+# MOVED
+# ruff: noqa

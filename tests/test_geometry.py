@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from pycocotools import mask
 
-from autoassign_jax.boxes import giou_loss, iou
+from autoassign_jax.geometry import giou_loss, iou
 
 UNIT = (0, 0, 1, 1)
 

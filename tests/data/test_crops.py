@@ -1,17 +1,18 @@
-"""On a canvas, boxes and cached features stay with their pixels through every crop, turn and mosaic."""
+"""In square crops, boxes and cached features stay with their pixels through every crop, turn and mosaic."""
 
+import dataclasses
 import itertools
+from collections.abc import Callable
 
+import jax
 import numpy as np
 import pytest
 
 import autoassign_jax as aa
 from autoassign_jax.config.records import with_fields
-from autoassign_jax.data.loader import train_batches
-from autoassign_jax.data.plan import BatchPlan
-from autoassign_jax.data.views import BLANK
-from autoassign_jax.structures import Extract
+from autoassign_jax.data.loader import Pipeline
 
+BLANK = (124, 116, 104)
 SIZES = [(200, 300), (300, 200), (130, 500), (90, 90)]
 WIDE = aa.AugmentConfig(
     scale_range=(0.6, 1.6),
@@ -37,18 +38,33 @@ def cell_means(image):
     return image.reshape(len(image) // 16, 16, -1, 16, 3).mean(axis=(1, 3))
 
 
+@dataclasses.dataclass
+class Extractor:
+    """Stands in for a backbone, with features that can be checked against the pixels."""
+
+    of_image: Callable
+    batch_size: int
+
+    def abstract(self, shape):
+        return jax.ShapeDtypeStruct((shape[0], shape[1] // 16, shape[2] // 16, 3), np.float32)
+
+    def __call__(self, images):
+        return [self.of_image(image) for image in images]
+
+
 def take(count, *, extract=None, at_once=1, start=0, tile=None, total_steps=np.inf, **fields):
     config = aa.DataConfig(resize=aa.ResizeConfig(short_side=256, long_side=256), canvas=128, augment=WIDE)
     config = with_fields(config, {name.replace("__", "."): value for name, value in fields.items()})
-    plan = BatchPlan(bars(), config, batch_size=2, seed=0, tile=tile)
-    plan.total_steps = total_steps
-    extract = extract and Extract(lambda images, one=extract: list(map(one, images)), at_once)
-    return list(itertools.islice(train_batches(plan, start_step=start, extract=extract), count))
+    whole = aa.Config(batch_size=2, data=config, decode=aa.DecodeConfig(tile=tile))
+    pipeline = Pipeline(bars(), whole, extract and Extractor(extract, at_once))
+    return list(itertools.islice(pipeline.batches(start=start, total_steps=total_steps), count))
 
 
 def boxes_of(batches):
     for batch in batches:
-        for image, boxes, labels, valid in zip(batch.images, *batch.targets, strict=True):
+        for image, boxes, labels, valid in zip(
+            getattr(batch.images, "pixels", batch.images), *batch.targets, strict=True
+        ):
             yield from ((image, box, label) for box, label in zip(boxes[valid], labels[valid], strict=True))
 
 
@@ -63,7 +79,7 @@ def test_each_box_is_filled_by_its_bar(options):
 
 def test_the_features_are_those_of_the_pixels_under_them():
     for batch in take(20, extract=cell_means, cached_views=3, canvas=192):
-        for image, features in zip(batch.images, batch.features, strict=True):
+        for image, features in zip(*batch.images, strict=True):
             is_bare = ~features.any(axis=-1) & (cell_means(image) == BLANK).all(axis=-1)
             np.testing.assert_array_equal(features[~is_bare], cell_means(image)[~is_bare])
 

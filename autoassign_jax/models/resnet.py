@@ -1,0 +1,91 @@
+"""ResNet-18 to 101 (He et al., 2016)."""
+
+import math
+
+from flax import nnx
+
+from autoassign_jax.config.model import ModelConfig
+from autoassign_jax.models.layers import Frozen, FrozenBatchNorm, conv, group_norm
+from autoassign_jax.ops.compiler import recomputed
+from autoassign_jax.ops.initializers import normal
+from autoassign_jax.ops.layers import Map, max_pool, relu
+
+BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
+STAGE_STRIDES = (4, 8, 16, 32)
+BOTTLENECK_DEPTHS = (50, 101)
+BOTTLENECK_EXPANSION = 4
+
+
+class ConvNorm(nnx.Module):
+    """A convolution and its norm layer."""
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int, stride: int, config: ModelConfig, *, rngs: nnx.Rngs
+    ) -> None:
+        he = normal(math.sqrt(2 / (size * size * outputs)))
+        self.conv = conv(inputs, outputs, size, config, stride=stride, kernel_init=he, bias=None, rngs=rngs)
+        norm = FrozenBatchNorm if config.backbone.has_batch_norm else group_norm
+        self.norm = norm(outputs, config)
+
+    def __call__(self, x: Map) -> Map:
+        return self.norm(self.conv(x))
+
+
+class Block(nnx.Module):
+    """A residual block: two 3x3 convolutions, or a bottleneck of 1x1, 3x3 and 1x1."""
+
+    def __init__(self, inputs: int, width: int, stride: int, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
+        if config.backbone.depth in BOTTLENECK_DEPTHS:
+            self.outputs = width * BOTTLENECK_EXPANSION
+            first, second = (stride, 1) if config.backbone.style == "caffe" else (1, stride)
+            plan = [(inputs, width, 1, first), (width, width, 3, second), (width, self.outputs, 1, 1)]
+        else:
+            self.outputs = width
+            plan = [(inputs, width, 3, stride), (width, width, 3, 1)]
+        self.layers = nnx.List([ConvNorm(*layer, config, rngs=rngs) for layer in plan])
+        changes_shape = stride > 1 or inputs != self.outputs
+        projection = inputs, self.outputs, 1, stride
+        self.downsample = ConvNorm(*projection, config, rngs=rngs) if changes_shape else None
+
+    def __call__(self, x: Map) -> Map:
+        shortcut = x if self.downsample is None else self.downsample(x)
+        for layer in self.layers[:-1]:
+            x = relu(layer(x))
+        return relu(self.layers[-1](x) + shortcut)
+
+
+class ResNet(nnx.Module):
+    """Maps normalised images to C3, C4 and C5, and to C2 as well for a pyramid that starts at stride 4."""
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs, stages: int = len(STAGE_STRIDES)) -> None:
+        config = config.resolved()
+        assert config.backbone.depth and config.backbone.width
+        channels = width = config.backbone.width
+        self.stem = ConvNorm(3, width, 7, 2, config, rngs=rngs)
+        self.stages = nnx.List[nnx.List[Block]]()
+        for index, count in enumerate(BLOCKS_PER_STAGE[config.backbone.depth][:stages]):
+            blocks = nnx.List[Block]()
+            for stride in [2 if index else 1] + [1] * (count - 1):
+                blocks.append(Block(channels, width << index, stride, config, rngs=rngs))
+                channels = blocks[-1].outputs
+            self.stages.append(blocks)
+        self.first_output = 0 if config.strides[0] == STAGE_STRIDES[0] else 1
+        self.strides = STAGE_STRIDES[self.first_output : stages]
+        self.channels = tuple(blocks[-1].outputs for blocks in self.stages[self.first_output :])
+        self.frozen_stages = config.backbone.frozen_stages if config.backbone.has_batch_norm else -1
+
+    def __call__(self, x: Map, *, remat: bool = False) -> list[Map]:
+        x = max_pool(relu(self.stem(x)), size=3, stride=2)
+        features = []
+        for blocks in self.stages:
+            for block in blocks:
+                x = recomputed(block, x) if remat else block(x)
+            features.append(x)
+        return features[self.first_output :]
+
+    def freeze_pretrained(self) -> None:
+        """Stop training the `frozen_stages`: -1 is none, 0 the stem, 1 the stem and stage 1, and so on."""
+        for part in [self.stem, *self.stages][: self.frozen_stages + 1]:
+            for _, layer in nnx.iter_modules(part):
+                if isinstance(layer, nnx.Conv):
+                    layer.kernel = Frozen(layer.kernel.get_value())  # type: ignore[assignment]
