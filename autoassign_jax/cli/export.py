@@ -7,8 +7,6 @@ from typing import Annotated, Literal
 
 import tyro
 
-from autoassign_jax.errors import require
-
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
@@ -35,31 +33,17 @@ def main(argv: Sequence[str]) -> int:
     arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign export")
 
     from autoassign_jax.config.files import load_config
-    from autoassign_jax.export.detector import check_destination, check_options, export_detector, files_of
-    from autoassign_jax.weights.load import load_model
+    from autoassign_jax.export.detector import checked_files, export_detector
+    from autoassign_jax.inference.detector import Detector
 
-    kind, size, batch_size = arguments.format, arguments.size, arguments.batch_size
-    check_options(kind, size, batch_size)
-    files = files_of(arguments.out.expanduser(), kind)
-    for what, source in (("model that is being exported", arguments.model), ("config", arguments.config)):
-        for file in files:
-            require(
-                source is None or not _is_same_file(file, Path(source).expanduser()),
-                f"Writing {file} would replace the {what}. Choose another --out.",
-            )
-    check_destination(files, overwrite=arguments.overwrite)
-    saved = load_model(arguments.model, config=load_config(arguments.config) if arguments.config else None)
-    export_detector(
-        saved, files[0], format=kind, size=size, batch_size=batch_size, overwrite=arguments.overwrite
-    )
-    shape = ", ".join(map(str, (batch_size, *(size or saved.resize.landscape_shape), 3)))
-    summary = "" if kind == "mmdet" else f", for images of shape ({shape})"
+    options = {name: getattr(arguments, name) for name in ("format", "size", "batch_size", "overwrite")}
+    sources = [Path(source) for source in (arguments.model, arguments.config) if source]
+    checked_files(arguments.out, sources=sources, **options)  # before a model is downloaded or read
+    config = load_config(arguments.config) if arguments.config else None
+    detector = Detector.load(arguments.model, config=config)
+    files = export_detector(detector, arguments.out, **options)
+    size = arguments.size or detector.resize.landscape_shape
+    shape = ", ".join(map(str, (arguments.batch_size, *size, 3)))
+    summary = "" if arguments.format == "mmdet" else f", for images of shape ({shape})"
     print(f"Wrote {' and '.join(map(str, files))}{summary}.")
     return 0
-
-
-def _is_same_file(first: Path, second: Path) -> bool:
-    try:
-        return first.is_file() and first.samefile(second)
-    except OSError:
-        return False

@@ -2,11 +2,11 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
-from autoassign_jax.config.decode import MIN_TILE
+from autoassign_jax.config.method import MIN_TILE
 from autoassign_jax.errors import require
 
 if TYPE_CHECKING:
@@ -45,13 +45,18 @@ class ModelFlags:
         )
 
     def load(self, model: Path) -> "Detector":
+        """The detector as the flags change it. `max_detections` is left for the `Predictor`."""
         from autoassign_jax.config.files import load_config
         from autoassign_jax.inference.detector import Detector
-        from autoassign_jax.models.saved import adjusted
 
         detector = Detector.load(model, config=load_config(self.config) if self.config else None)
-        # Tiles that nobody asked for would undo a size that was chosen for speed.
-        tile = 0 if self.size and self.tile is None and detector.decode.tile is None else self.tile
-        return adjusted(
-            detector, size=self.size, limit=self.max_detections, tile=tile, class_agnostic=self.class_agnostic
-        )
+        changes: dict[str, Any] = {"tile": self.tile, "class_agnostic": self.class_agnostic}
+        if self.size:
+            short, long = sorted(self.size)
+            detector.resize = dataclasses.replace(detector.resize, short_side=short, long_side=long)
+            if self.tile is None and detector.decode.tile is None:
+                changes["tile"] = 0  # tiles that nobody asked for would undo a size that was chosen for speed
+        given = {name: value for name, value in changes.items() if value is not None}
+        detector.decode = dataclasses.replace(detector.decode, **given)
+        detector.limit = self.max_detections  # TEMPORARY
+        return detector

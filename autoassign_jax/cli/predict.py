@@ -4,12 +4,16 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
 
 from autoassign_jax.cli.model_flags import ModelFlags
 from autoassign_jax.errors import require
+
+if TYPE_CHECKING:
+    from autoassign_jax.annotation.folder import OutputFolder
+    from autoassign_jax.annotation.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -45,35 +49,51 @@ def main(argv: Sequence[str]) -> int:
     arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign predict")
     arguments.check(arguments.min_score)
 
-    from autoassign_jax.cli.predict_folder import Plan, claimed_folder
-    from autoassign_jax.cli.predict_job import Job
-    from autoassign_jax.cli.predict_paths import find_files
-    from autoassign_jax.inference.detector import labels_named
-    from autoassign_jax.remote import require_local
+    from autoassign_jax.annotation.folder import Plan, claimed_folder
+    from autoassign_jax.annotation.inputs import find_files
+    from autoassign_jax.annotation.job import Job
+    from autoassign_jax.inference.predictor import Predictor
 
-    require_local(arguments.out, "--out")
-    inputs, empty = find_files(arguments.images)
-    nothing = f"There is no image file in or at {', '.join(map(repr, empty))}." if empty else ""
-    require(inputs.stems, f"{nothing} Give images, videos, folders of them, or patterns.".lstrip())
+    inputs = find_files(arguments.images)
     detector = arguments.load(arguments.model)
+    predictor = Predictor(
+        detector,
+        min_score=arguments.min_score or 0,
+        classes=arguments.classes,
+        max_detections=arguments.max_detections,
+    )
     min_score = detector.min_score if arguments.min_score is None else arguments.min_score
-    classes = labels_named(detector, arguments.classes)
     settings = repr(dataclasses.replace(arguments, images=[], out=None, overwrite=False))
-    plan = Plan(inputs, settings, pictures=arguments.pictures, labels=arguments.labels)
+    plan = Plan(inputs, settings, min_score, pictures=arguments.pictures, labels=arguments.labels)
 
     with claimed_folder(arguments.out, plan, overwrite=arguments.overwrite) as folder:
-        job = Job(detector, plan, folder, classes=classes, min_score=min_score)
-        if nothing:
-            job.report(nothing)
+        job = Job(detector, predictor, folder)
         try:
             job.run()
         except KeyboardInterrupt:
-            if job.has_results:
+            if job.done:
                 logger.info("Stopped. What was done is kept. To complete it, run the same command again.")
-                job.print_summary()
+                _print_summary(job, folder)
             raise
-    require(job.has_results, "None of the images or videos could be read, so nothing was written.")
-    job.print_summary()
+    require(job.done, "None of the images or videos could be read, so nothing was written.")
+    _print_summary(job, folder)
     if job.failures:
         logger.error("Not everything worked: see the errors above (%d).", job.failures)
     return 2 if job.failures else 0
+
+
+def _print_summary(job: "Job", folder: "OutputFolder") -> None:
+    from autoassign_jax.annotation.inputs import LABELS, RESULTS
+    from autoassign_jax.data.problems import printable
+
+    plan = folder.plan
+    done = " ".join(f"{kind}: {count:,}." for kind, count in job.done.items())
+    lines = [f"{done} Detections that score {plan.min_score:.3g} or more: {job.counts.total():,}."]
+    lines += [f"{count:8,}  {name}" for name, count in job.counts.most_common()]
+    if job.last_drawn:
+        place = job.last_drawn if len(plan.inputs.stems) == 1 else folder.path
+        lines.append(f"{'Pictures' if plan.inputs.images else 'Videos'}: {place}")
+    if plan.labels:
+        lines.append(f"Pre-labels: {folder.path / LABELS}")
+    lines.append(f"Results: {folder.path / RESULTS}")
+    print("\n".join(map(printable, lines)))

@@ -1,1 +1,1 @@
-"""A trained detector for use elsewhere, and its predictions as results and pre-labels."""
+"""A trained detector for use elsewhere: as StableHLO, as ONNX, or in mmdetection."""

@@ -1,30 +1,47 @@
-"""Exporting a detector in any of the formats."""
+"""Exporting a detector. StableHLO and ONNX hold it as one function from padded pixels to detections."""
 
+import contextlib
+import dataclasses
 import importlib.util
+import itertools
+import json
 import logging
 import numbers
 import os
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from autoassign_jax.data.limits import MAX_IMAGE_PIXELS
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from autoassign_jax.data.problems import MAX_IMAGE_PIXELS
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.export.stablehlo import export_stablehlo
+from autoassign_jax.export.mmdet import export_mmdet
 from autoassign_jax.files import atomic_paths
-from autoassign_jax.mmdet.export import export_mmdet
-from autoassign_jax.models.saved import SavedModel
+from autoassign_jax.inference.detector import Detector
+from autoassign_jax.models.decode import decode
+from autoassign_jax.models.tensors import blank_model, fill, tensors_of
 from autoassign_jax.remote import require_local
+from autoassign_jax.weights.folder import INDEX, WEIGHTS_PATTERN, index_of
 
 logger = logging.getLogger(__name__)
 
 Format = Literal["stablehlo", "onnx", "mmdet"]
 BatchSize = int | Literal["dynamic"]
+InputShape = tuple[int | None, int, int]
+"""Images per call (None for any number), and their padded height and width."""
+
+FORMAT_VERSION = 1
+PLATFORMS = ("cpu", "cuda", "tpu")
 _COMPANION_SUFFIXES = {"stablehlo": ".json", "mmdet": ".py"}
+_FRAMES_IN_LOCATIONS = "jax_traceback_in_locations_limit"
 
 
 def export_detector(
-    detector: SavedModel,
+    detector: Detector,
     path: str | os.PathLike[str],
     *,
     format: Format,
@@ -52,12 +69,10 @@ def export_detector(
         ['detector.pth', 'detector.pth.py']
     """
     require(
-        isinstance(detector, SavedModel),
+        isinstance(detector, Detector),
         f"export_detector takes a Detector, not a {type(detector).__name__}.",
     )
-    check_options(format, size, batch_size)
-    files = files_of(Path(path).expanduser(), format)
-    check_destination(files, overwrite=overwrite)
+    files = checked_files(path, format=format, size=size, batch_size=batch_size, overwrite=overwrite)
     if detector.decode.tile:
         logger.warning(
             "The model predicts on tiles of %d pixels, but the export takes one image as it is. Cut large "
@@ -71,23 +86,39 @@ def export_detector(
             if format == "mmdet":
                 export_mmdet(detector, *temporaries)
             elif format == "stablehlo":
-                export_stablehlo(detector, shape, *temporaries)
+                _export_stablehlo(detector, shape, *temporaries)
             else:
-                from autoassign_jax.export.onnx import export_onnx
-
-                logger.info("Converting to ONNX. This can take a minute or two.")
-                export_onnx(detector, shape, *temporaries)
+                _export_onnx(detector, shape, *temporaries)
     except OSError as error:
         raise _cannot_write(files[0], error) from error
     return files
 
 
-def files_of(path: Path, format: Format) -> list[Path]:
-    suffix = _COMPANION_SUFFIXES.get(format)
-    return [path, Path(f"{path}{suffix}")] if suffix else [path]
+def checked_files(
+    path: str | os.PathLike[str],
+    *,
+    format: Format,
+    size: tuple[int, int] | None,
+    batch_size: BatchSize,
+    overwrite: bool,
+    sources: Sequence[Path] = (),
+) -> list[Path]:
+    """The files of an export, or an `InputError` ahead of the conversion. None may be one of `sources`."""
+    _check_options(format, size, batch_size)
+    require_local(path, "An export's file")
+    path, suffix = Path(path).expanduser(), _COMPANION_SUFFIXES.get(format)
+    files = [path, Path(f"{path}{suffix}")] if suffix else [path]
+    for file, source in itertools.product(files, sources):
+        with contextlib.suppress(OSError):  # one of them does not exist
+            require(
+                not (file.is_file() and file.samefile(source.expanduser())),
+                f"Writing {file} would replace the model or config that is being read. Choose another --out.",
+            )
+    _check_destination(files, overwrite=overwrite)
+    return files
 
 
-def check_options(format: Format, size: tuple[int, int] | None, batch_size: BatchSize) -> None:
+def _check_options(format: Format, size: tuple[int, int] | None, batch_size: BatchSize) -> None:
     require(format in get_args(Format), f"The format must be one of {get_args(Format)}, not {format!r}.")
     sides = (1, 1) if size is None else size
     require(
@@ -111,15 +142,13 @@ def check_options(format: Format, size: tuple[int, int] | None, batch_size: Batc
     )
 
 
-def check_destination(files: list[Path], *, overwrite: bool) -> None:
-    """Better to hear now than after the conversion."""
-    require_local(files[0], "An export's file")
+def _check_destination(files: list[Path], *, overwrite: bool) -> None:
     try:
         for file in files:
             require(not file.is_dir(), f"{file} is a folder. Name the file to write.")
-            is_model = file.name == "model.json" and any(file.parent.glob("weights-*.safetensors"))
+            is_model = file.name == INDEX and any(file.parent.glob(WEIGHTS_PATTERN))
             require(
-                not is_model and not (file.match("weights-*.safetensors") and file.exists()),
+                not is_model and not (file.match(WEIGHTS_PATTERN) and file.exists()),
                 f"Writing {file} would replace the model that is saved there. Choose another --out.",
             )
         existing = [str(file) for file in files if os.path.lexists(file)]
@@ -136,3 +165,67 @@ def check_destination(files: list[Path], *, overwrite: bool) -> None:
 
 def _cannot_write(path: Path, error: OSError) -> InputError:
     return InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.")
+
+
+def _export_stablehlo(detector: Detector, shape: InputShape, path: Path, metadata_path: Path) -> None:
+    """Write the file that `jax.export.deserialize` reads, and the metadata as JSON."""
+    images, height, width = shape
+    (batch,) = (images,) if images else jax.export.symbolic_shape("batch")
+    function = jax.jit(_as_function(detector, detector.model.config.dtype))
+    with _without_tracebacks():
+        exported = jax.export.export(function, platforms=PLATFORMS)(*_input_types(batch, height, width))
+        path.write_bytes(exported.serialize())
+    metadata_path.write_text(json.dumps(_metadata(detector, shape), indent=2) + "\n", encoding="utf-8")
+
+
+def _export_onnx(detector: Detector, shape: InputShape, path: Path) -> None:
+    """Write one file, which computes in float32 and has the metadata inside."""
+    from autoassign_jax.export.onnx import to_onnx  # its packages are optional
+
+    logger.info("Converting to ONNX. This can take a minute or two.")
+    images, height, width = shape
+    # Traced first, because jax2onnx would trace with stand-ins for jax.numpy that promote types differently.
+    program = jax.make_jaxpr(_as_function(detector, "float32"))(*_input_types(images or 1, height, width))
+    path.write_bytes(to_onnx(program, _metadata(detector, shape), takes_any_batch=images is None))
+
+
+def _as_function(detector: Detector, dtype: Any) -> Callable[..., tuple[Array, ...]]:
+    """`(images, image_sizes)` to the fields of `Detections`, in a plain tuple that any process can unpack."""
+    # Other compilers know a convolution when they see one, and not when it is written as matrix products.
+    portable = dataclasses.replace(detector.model.config, convolution="xla", dtype=dtype)
+    model = blank_model(portable, detector.resize)
+    fill(model, tensors_of(detector.model))
+    model.eval()  # a custom backbone may have dropout or batch norm
+
+    def detect_one(image: Array, size: Array) -> tuple[Array, ...]:
+        return tuple(field[0] for field in detect(image[None], size[None]))
+
+    def detect(images: Array, image_sizes: Array) -> tuple[Array, ...]:
+        if jax.export.is_symbolic_dim(images.shape[0]):  # a network's own code may need a number
+            return jax.vmap(detect_one)(images, image_sizes)
+        return tuple(decode(model(images, image_sizes), image_sizes, detector.decode))
+
+    return detect
+
+
+def _input_types(batch: Any, height: int, width: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+    images = jax.ShapeDtypeStruct((batch, height, width, 3), np.uint8)
+    return images, jax.ShapeDtypeStruct((batch, 2), np.int32)
+
+
+def _metadata(detector: Detector, shape: InputShape) -> dict[str, Any]:
+    """What it takes to prepare an exported model's input, and to read its output."""
+    index = index_of(vars(detector))
+    about = {key: index[key] for key in ("class_names", "category_ids", "resize", "decode", "min_score")}
+    return {"format_version": FORMAT_VERSION, "input_shape": [*shape, 3], **about}
+
+
+@contextlib.contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    """JAX notes the source lines behind each operation, and their paths name the user's folders."""
+    before = getattr(jax.config, _FRAMES_IN_LOCATIONS)
+    jax.config.update(_FRAMES_IN_LOCATIONS, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(_FRAMES_IN_LOCATIONS, before)

@@ -4,38 +4,28 @@ import contextlib
 import json
 import logging
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 import jax
 import jax2onnx
 import numpy as np
 import onnx_ir
 import onnxruntime
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 
 from autoassign_jax.errors import InputError
-from autoassign_jax.export.function import (
-    BATCH,
-    INPUT_NAMES,
-    InputShape,
-    detection_function,
-    input_types,
-    metadata,
-)
-from autoassign_jax.models.saved import SavedModel
 from autoassign_jax.structures import Detections
 
 OPSET = 21
+INPUT_NAMES = ("images", "image_sizes")
+_BATCH = "batch"
 _TRIAL_BATCH = 2
 
 
-def export_onnx(saved: SavedModel, shape: InputShape, path: Path) -> None:
-    """Write one file, with the metadata inside. It computes in float32, and has run in onnxruntime."""
-    batch, height, width = shape
-    inputs = input_types((batch or 1, height, width))
-    # Traced first, because jax2onnx would trace with stand-ins for jax.numpy that promote types differently.
-    program = jax.make_jaxpr(detection_function(saved, dtype="float32"))(*inputs)
+def to_onnx(program: ClosedJaxpr, metadata: dict[str, Any], *, takes_any_batch: bool) -> bytes:
+    """The file's bytes, once they have run in onnxruntime. For any batch, `program` must take one image."""
+    inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.in_avals]
     try:
         with _only_errors_logged("onnx_ir", "jax2onnx"):
             model = jax2onnx.to_onnx(
@@ -51,18 +41,19 @@ def export_onnx(saved: SavedModel, shape: InputShape, path: Path) -> None:
             RemoveUnusedNodesPass()(model)
             _remove_unused_constants(model.graph)
             ClearMetadataAndDocStringPass()(model)  # the converter can put tracebacks there, with local paths
-            if batch is None:
+            if takes_any_batch:
                 model.graph = _for_any_batch(model.graph)
-            model.metadata_props.update({k: json.dumps(v) for k, v in metadata(saved, shape).items()})
+            model.metadata_props.update({k: json.dumps(v) for k, v in metadata.items()})
             data = onnx_ir.to_proto(model).SerializeToString()
-        trial = input_types((batch or _TRIAL_BATCH, height, width))
-        blanks = {name: np.zeros(x.shape, x.dtype) for name, x in zip(INPUT_NAMES, trial, strict=True)}
+        batch = _TRIAL_BATCH if takes_any_batch else inputs[0].shape[0]
+        named = zip(INPUT_NAMES, inputs, strict=True)
+        blanks = {name: np.zeros((batch, *x.shape[1:]), x.dtype) for name, x in named}
         onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"]).run(None, blanks)
     except Exception as error:  # a custom backbone may use what the converter or the runtime lacks
         raise InputError(
             f"This model does not convert to ONNX ({type(error).__name__}: {error}). Export it as stablehlo."
         ) from error
-    path.write_bytes(data)
+    return data
 
 
 def _pool_in_two_dimensions(graph: onnx_ir.Graph) -> None:
@@ -91,7 +82,7 @@ def _for_any_batch(body: onnx_ir.Graph) -> onnx_ir.Graph:
     def outer(value: onnx_ir.Value) -> onnx_ir.Value:
         name, value.name = value.name, f"{value.name}_of_one"
         assert value.shape is not None
-        return onnx_ir.Value(name=name, type=value.type, shape=onnx_ir.Shape([BATCH, *value.shape[1:]]))
+        return onnx_ir.Value(name=name, type=value.type, shape=onnx_ir.Shape([_BATCH, *value.shape[1:]]))
 
     inputs, outputs = list(map(outer, body.inputs)), list(map(outer, body.outputs))
     tape = onnx_ir.tape.Tape()

@@ -1,35 +1,33 @@
 """A trained model with all that it takes to use it: class names, image size and decoding."""
 
 import contextlib
-import difflib
-import functools
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self, TypedDict, Unpack, overload
 
-import jax
 import numpy as np
 from jaxtyping import UInt8
 
-from autoassign_jax.config.loss import LossConfig
+from autoassign_jax.config.data import ResizeConfig
+from autoassign_jax.config.fields import without_auto
+from autoassign_jax.config.method import DecodeConfig, LossConfig
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.augment import plain_example, resized
 from autoassign_jax.data.dataset import Sample
+from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.resize import pad_batch, resized_size
 from autoassign_jax.data.shapes import batch_shape
 from autoassign_jax.errors import require
-from autoassign_jax.inference.runner import Runner, head_outputs
-from autoassign_jax.inference.selection import at_least
-from autoassign_jax.inference.sources import AnyImage, images_in, pixels_of
-from autoassign_jax.inference.video import Video
+from autoassign_jax.inference.network import head_outputs
+from autoassign_jax.inference.predictor import Outcome, Predictor
+from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE, at_least, checked_min_score
+from autoassign_jax.inference.sources import AnyImage, images_in, open_video, pixels_of
 from autoassign_jax.losses.assignment import Assignment, assign
-from autoassign_jax.models.saved import SavedModel, adjusted, checked_min_score
+from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.structures import Prediction, Targets
-from autoassign_jax.weights.folder import save_model
-from autoassign_jax.weights.load import load_model
-
-_NAMES_SHOWN = 10
+from autoassign_jax.weights.folder import Training, write_folder
+from autoassign_jax.weights.load import read_detector
 
 
 class _Options(TypedDict, total=False):
@@ -39,7 +37,7 @@ class _Options(TypedDict, total=False):
     max_detections: int | None
 
 
-class Detector(SavedModel):
+class Detector:
     """Finds objects in images. Each argument is also an attribute, which may be assigned to.
 
     Args:
@@ -49,12 +47,37 @@ class Detector(SavedModel):
         resize: The size at which the network sees an image. It should be the size that it was trained at.
         decode: The thresholds and counts of its detections.
         min_score: The least score that `predict` returns. Training stores the one with the best F1.
+        training: What training noted about the model: its metrics, its config and the scale of its images.
 
     Example:
         >>> config = load_config("quickstart")
         >>> model = build_model(config, ["cat", "dog"])
         >>> detector = Detector(model, ["cat", "dog"], resize=config.data.resize, decode=config.decode)
     """
+
+    limit: int | None = None  # TEMPORARY
+
+    def __init__(
+        self,
+        model: AutoAssign,
+        class_names: Sequence[str],
+        *,
+        category_ids: Sequence[int | str] | None = None,
+        resize: ResizeConfig = ResizeConfig(),
+        decode: DecodeConfig = DecodeConfig(),
+        min_score: float = DEFAULT_MIN_SCORE,
+        training: Training | None = None,
+    ) -> None:
+        classes = model.config.num_classes
+        self.model = model
+        self.class_names = tuple(class_names)
+        self.category_ids = tuple(range(classes) if category_ids is None else category_ids)
+        self.resize = without_auto(resize)
+        self.decode = without_auto(decode)
+        self.min_score = checked_min_score(min_score)
+        self.training = training
+        for field, values in (("class_names", self.class_names), ("category_ids", self.category_ids)):
+            require(len(values) == classes, f"The model has {classes} classes, but {len(values)} {field}.")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, config: Config | ModelConfig | None = None) -> Self:
@@ -70,22 +93,15 @@ class Detector(SavedModel):
             >>> Detector.load("runs/quickstart").class_names
             ('circle', 'square', 'triangle')
         """
-        saved = load_model(path, config=config)
-        options = {"category_ids": saved.category_ids, "resize": saved.resize, "decode": saved.decode}
-        detector = cls(saved.model, saved.class_names, **options)  # type: ignore[arg-type]
-        detector.min_score, detector.training = saved.min_score, saved.training
-        return detector
+        return cls(**read_detector(path, config))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the folder that `load` reads, with a model card.
 
         Args:
             path: A new or empty folder, or a saved model to replace.
-
-        Example:
-            >>> Detector.load("runs/quickstart").save("my_model")
         """
-        save_model(path, self)
+        write_folder(path, vars(self))
 
     @overload
     def predict(
@@ -127,11 +143,11 @@ class Detector(SavedModel):
             images = images_in(_expanded(images))
         is_one = not isinstance(images, list | tuple)
         listed = [images] if is_one else images
-        is_batched = len(listed) > 1
-        detector = adjusted(self, tile=tile, limit=max_detections)
-        found = list(
-            detector._run(listed, min_score, classes, is_batched=is_batched, workers=int(is_batched))
+        least = self._threshold(min_score)
+        predictor = Predictor(
+            self, min_score=least, classes=classes, tile=tile, max_detections=max_detections
         )
+        found = list(_predictions(predictor.each(listed, pixels_of, workers=int(len(listed) > 1)), least))
         return found[0] if is_one else found
 
     def stream(
@@ -160,31 +176,23 @@ class Detector(SavedModel):
             >>> len([prediction.boxes for prediction in Detector.load("runs/quickstart").stream(frames)])
             3
         """
-        if isinstance(frames, str | os.PathLike):
-            frames = images_in(_expanded(frames)) if _is_folder(frames) else Video(_expanded(frames))
+        if _is_folder(frames):
+            frames = images_in(_expanded(frames))
+        elif isinstance(frames, str | os.PathLike):
+            frames = (pixels for pixels, _ in open_video(_expanded(frames)))
         is_one_image = isinstance(frames, bytes) or getattr(frames, "shape", ())[2:] == (3,)
         require(
             isinstance(frames, Iterable) and not is_one_image,
             "stream takes an iterable of images, a video file or a folder. For one image, use predict.",
         )
-        detector = adjusted(self, tile=tile, limit=max_detections)
-        # Frames are not batched: a camera's would have to wait for those that follow.
-        return detector._run(frames, min_score, classes, is_batched=False, workers=1)
+        least = self._threshold(min_score)
+        predictor = Predictor(
+            self, min_score=least, classes=classes, tile=tile, max_detections=max_detections
+        )
+        return _predictions(predictor.each(frames, _own_pixels, workers=1, is_live=True), least)
 
-    def _run(
-        self,
-        images: Iterable[Any],
-        min_score: float | None,
-        classes: Sequence[str] | None,
-        *,
-        is_batched: bool,
-        workers: int,
-    ) -> Iterator[Prediction]:
-        least = checked_min_score(self.min_score if min_score is None else min_score)
-        labels, batch_size = labels_named(self, classes), None if is_batched or self.decode.tile else 1
-        runner = Runner(self, jax.local_devices()[:1], batch_size=batch_size, labels=labels, min_score=least)
-        outcomes = runner((functools.partial(pixels_of, image) for image in images), workers=workers)
-        return _predictions(outcomes, least)
+    def _threshold(self, min_score: float | None) -> float:
+        return checked_min_score(self.min_score if min_score is None else min_score)
 
     def assign(
         self, sample: Sample, config: LossConfig = LossConfig()
@@ -215,29 +223,21 @@ class Detector(SavedModel):
         return image, assign(outputs, self.model.prior, targets, config)
 
 
-def labels_named(saved: SavedModel, classes: Sequence[str] | None) -> list[int] | None:
-    """The labels of the classes with these names."""
-    if classes is None:
-        return None
-    names = [classes] if isinstance(classes, str) else list(classes)
-    require(names, "The list of classes to look for is empty. Leave it out to look for all.")
-    for name in names:
-        similar = difflib.get_close_matches(str(name), saved.class_names) or saved.class_names[:_NAMES_SHOWN]
-        require(
-            name in saved.class_names,
-            f"The model has no class named {name!r}. Its classes include {', '.join(map(repr, similar))}.",
-        )
-    return [label for label, name in enumerate(saved.class_names) if name in names]
-
-
-def _predictions(outcomes: Generator[Any, None, None], min_score: float) -> Iterator[Prediction]:
+def _predictions(
+    outcomes: Generator[tuple[Any, Outcome], None, None], min_score: float
+) -> Iterator[Prediction]:
     with contextlib.closing(outcomes):
-        for outcome in outcomes:
+        for _, outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome
             prediction = outcome.prediction
-            del outcome  # its image, before the next is read
+            del _, outcome  # the image, before the next is read
             yield at_least(prediction, min_score)
+
+
+def _own_pixels(frame: AnyImage) -> Pixels:
+    """A camera may fill its array with the next frame while tiles are still cut from this one."""
+    return pixels_of(frame.copy() if isinstance(frame, np.ndarray) else frame)
 
 
 def _expanded(path: Any) -> str:

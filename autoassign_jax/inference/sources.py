@@ -1,44 +1,95 @@
-"""What may be handed over as an image, and the files that a folder holds."""
+"""What may be handed over as an image or a video, and the files that a folder holds."""
 
 # Paths stay text here, since there may be millions. And pathlib raises on an odd name, where os.path says no.
-# ruff: noqa: PTH111, PTH116, PTH118, PTH120, PTH122
+# ruff: noqa: PTH111, PTH113, PTH116, PTH118, PTH120, PTH122
 
+import importlib
 import logging
 import os
 from collections.abc import Iterator
+from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-from jaxtyping import UInt8
-
-from autoassign_jax.data.arrays import ImageLike, as_rgb
-from autoassign_jax.data.images import IMAGE_SUFFIXES, decode_image
+from autoassign_jax.data.images import IMAGE_SUFFIXES, ImageLike, as_rgb, decode_image
+from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.inference.video import is_video, refuse_address
+from autoassign_jax.remote import require_local
+
+if TYPE_CHECKING:
+    from autoassign_jax.inference.video import Video
 
 logger = logging.getLogger(__name__)
 
 PICTURE_SUFFIX, VIDEO_SUFFIX = ".detections.jpg", ".detections.mp4"
 """They keep what `predict` draws from replacing a folder's files, and from being taken for them later."""
+_USUAL_VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".ogv"}
+    | {".mts", ".m2ts", ".mxf", ".vob"}
+)
+"""A file with such a name that does not open is a damaged video, which is not to be passed over."""
 
 AnyImage = ImageLike | bytes | bytearray | memoryview
 
 
-def pixels_of(image: Any) -> UInt8[np.ndarray, "height width 3"]:
+class FrameInfo(NamedTuple):
+    """When and how a video's frame is shown. Times are in seconds, from the first frame."""
+
+    number: int
+    time: Fraction
+    duration: Fraction
+    pixel_aspect: Fraction
+    """The width of a pixel over its height."""
+
+
+class NoVideoError(InputError):
+    """A file opens, but holds only sound or a single picture."""
+
+
+def pixels_of(image: Any) -> Pixels:
     """The upright RGB pixels of a file, the bytes of one, a PIL image or an array."""
     if isinstance(image, bytes | bytearray | memoryview):
         return decode_image(bytes(image), name="given as bytes")
     if not isinstance(image, str | os.PathLike):
         return as_rgb(image)
-    refuse_address(os.fspath(image))
+    refuse_address(image)
     try:
         return as_rgb(image)
     except InputError:
         if is_video(os.path.expanduser(image)):
             raise InputError(f"{image} is a video. Give it to Detector.stream.") from None
         raise
+
+
+def open_video(path: str) -> "Video":
+    """PyAV is imported only now. Its wheels bundle encoders under the GPL, so some installations lack it."""
+    refuse_address(path)
+    require(os.path.isfile(path), f"Cannot read the video {path}: there is no such file.")
+    try:
+        importlib.import_module("av")
+    except ImportError as error:
+        raise InputError(f"Cannot read {path} as a video without PyAV: pip install av") from error
+    from autoassign_jax.inference.video import Video
+
+    return Video(path)
+
+
+def is_video(path: str) -> bool:
+    """Whether FFmpeg finds moving pictures in a file, or its name says that it should."""
+    is_named_so = suffix_of(path) in _USUAL_VIDEO_SUFFIXES
+    try:
+        video = open_video(path)
+        # FFmpeg guesses at the format of any bytes, so only a decoded frame is proof.
+        return is_named_so or next(iter(video), None) is not None
+    except NoVideoError:
+        return False
+    except InputError:
+        return is_named_so
+
+
+def refuse_address(source: str | os.PathLike[str]) -> None:
+    require_local(source, "An image or video", "Download the file, or record the camera or stream to one.")
 
 
 def suffix_of(name: str) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from autoassign_jax.data.overlap import areas, shared_areas
+from autoassign_jax.data.dataset import areas, shared_areas
 from autoassign_jax.inference.selection import longer_than
 from autoassign_jax.structures import Prediction
 
@@ -20,30 +20,29 @@ OVERLAP = 0.25
 MARGIN = 0.015
 """A box that ends within this share of a tile from a seam counts as cut by it."""
 SAME_IOU = 0.5
+"""Two boxes that overlap by more show one object."""
 _TINY = 1e-9
 
+Windows = Int[np.ndarray, "_windows 4"]
+"""x1, y1, x2, y2 of some parts of an image."""
 
-class _Views(NamedTuple):
+
+class _Sightings(NamedTuple):
     """All detections, tile after tile and then those of the whole image, in the image's pixels."""
 
-    boxes: Float[np.ndarray, "views 4"]
-    scores: Float[np.ndarray, " views"]
-    labels: Int[np.ndarray, " views"]
-    is_cut: Bool[np.ndarray, " views"]
-    window: Int[np.ndarray, " views"]
+    boxes: Float[np.ndarray, "sightings 4"]
+    scores: Float[np.ndarray, " sightings"]
+    labels: Int[np.ndarray, " sightings"]
+    is_cut: Bool[np.ndarray, " sightings"]
+    window: Int[np.ndarray, " sightings"]
     """The place of its tile in `tile_windows`."""
 
 
-def tile_windows(
-    height: int, width: int, side: int | None, short_side: int | None = None
-) -> Int[np.ndarray, "tiles 4"]:
-    """x1, y1, x2, y2 of each tile, row by row. There are none if one tile would hold the image.
-
-    With `short_side`, tiles are no squares, and lie the same way round as the image.
-    """
-    if not side or max(height, width) <= side:
+def tile_windows(height: int, width: int, long_side: int, short_side: int) -> Windows:
+    """The tiles row by row, lying the same way round as the image. There are none if one would hold it."""
+    if max(height, width) <= long_side:
         return np.zeros((0, 4), int)
-    tall, wide = (short_side or side, side) if width >= height else (side, short_side or side)
+    tall, wide = (short_side, long_side) if width >= height else (long_side, short_side)
     rows, columns = _spans(height, tall), _spans(width, wide)
     return np.array([(left, top, right, bottom) for top, bottom in rows for left, right in columns])
 
@@ -52,6 +51,11 @@ def _spans(length: int, side: int) -> list[tuple[int, int]]:
     side = min(side, length)
     count = 1 + math.ceil((length - side) / (side * (1 - OVERLAP)))
     return [(start, start + side) for start in np.linspace(0, length - side, count).round().astype(int)]
+
+
+def ious(boxes: Float[np.ndarray, "n 4"], others: Float[np.ndarray, "m 4"]) -> Float[np.ndarray, "n m"]:
+    shared = shared_areas(boxes, others)
+    return shared / np.maximum(areas(boxes)[:, None] + areas(others) - shared, _TINY)
 
 
 def cut_edges(
@@ -65,47 +69,43 @@ def cut_edges(
 
 
 def merge_tiles(
-    whole: Prediction,
-    tiles: Sequence[Prediction],
-    windows: Int[np.ndarray, "tiles 4"],
-    *,
-    class_agnostic: bool = False,
+    whole: Prediction, tiles: Sequence[Prediction], windows: Windows, *, class_agnostic: bool = False
 ) -> Prediction:
     """One detection for each object, from those of the whole image and of each tile in its own pixels."""
-    views = _gather(longer_than(whole, windows[0, 2:].max()), tiles, windows)
+    seen = _gather(longer_than(whole, windows[0, 2:].max()), tiles, windows)
     windows = np.vstack([windows, [0, 0, *windows[-1, 2:]]])
-    kinds = np.zeros_like(views.labels) if class_agnostic else views.labels
-    members = np.split(np.arange(len(kinds)), np.searchsorted(views.window, np.arange(1, len(windows))))
+    kinds = np.zeros_like(seen.labels) if class_agnostic else seen.labels
+    members = np.split(np.arange(len(kinds)), np.searchsorted(seen.window, np.arange(1, len(windows))))
     is_free = np.ones(len(kinds), bool)
 
-    def claim_views_of(best: int) -> list[int]:
-        """Take all views of the object that `best` shows, and give the best one from each window."""
-        group, is_open = [best], np.arange(len(windows)) != views.window[best]
-        for view in group:  # it grows: a piece leads on to the pieces in the tiles beyond
-            if view != best and not views.is_cut[view]:
+    def claim_sightings_of(best: int) -> list[int]:
+        """Take all sightings of the object that `best` shows, and give the best one from each window."""
+        group, is_open = [best], np.arange(len(windows)) != seen.window[best]
+        for row in group:  # it grows: a piece leads on to the pieces in the tiles beyond
+            if row != best and not seen.is_cut[row]:
                 continue
-            box = views.boxes[view]
+            box = seen.boxes[row]
             touches = (windows[:, :2] < box[2:]).all(axis=1) & (windows[:, 2:] > box[:2]).all(axis=1)
             for window in np.flatnonzero(is_open & touches):
                 others = members[window]
                 others = others[is_free[others] & (kinds[others] == kinds[best])]
-                both = windows[[window, views.window[view]]]
-                same = others[_iou_within(both, box, views.boxes[others]) > SAME_IOU]
+                both = windows[[window, seen.window[row]]]
+                same = others[_iou_within(both, box, seen.boxes[others]) > SAME_IOU]
                 if len(same):
                     is_free[same], is_open[window] = False, False
                     group.append(same[0])
         return group
 
     kept, boxes = [], []
-    for best in np.argsort(-views.scores, kind="stable").tolist():
+    for best in np.argsort(-seen.scores, kind="stable").tolist():
         if is_free[best]:
             is_free[best] = False
             kept.append(best)
-            boxes.append(_box_of(views, claim_views_of(best), whole_window=len(windows) - 1))
-    return Prediction(np.array(boxes, np.float32).reshape(-1, 4), views.scores[kept], views.labels[kept])
+            boxes.append(_box_of(seen, claim_sightings_of(best), whole_window=len(windows) - 1))
+    return Prediction(np.array(boxes, np.float32).reshape(-1, 4), seen.scores[kept], seen.labels[kept])
 
 
-def _gather(whole: Prediction, tiles: Sequence[Prediction], windows: Int[np.ndarray, "tiles 4"]) -> _Views:
+def _gather(whole: Prediction, tiles: Sequence[Prediction], windows: Windows) -> _Sightings:
     """Leave out the pieces of which a neighbour sees more."""
     side = (windows[0, 2:] - windows[0, :2]).max()
     margin, size = MARGIN * side, windows[-1, 2:]
@@ -123,7 +123,7 @@ def _gather(whole: Prediction, tiles: Sequence[Prediction], windows: Int[np.ndar
         fields = boxes, scores, labels, (cut_low | cut_high).any(axis=1), np.full(len(scores), place)
         parts.append([field[is_kept] for field in fields])
     parts.append([*whole, np.zeros(len(whole.scores), bool), np.full(len(whole.scores), len(windows))])
-    return _Views(*map(np.concatenate, zip(*parts, strict=True)))
+    return _Sightings(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _iou_within(
@@ -132,15 +132,14 @@ def _iou_within(
     """The IoU of the boxes' parts that lie in both windows."""
     low, high = windows[:, :2].max(axis=0), windows[:, 2:].min(axis=0)
     one, many = (x.reshape(-1, 2, 2).clip(low, high).reshape(-1, 4) for x in (box, others))
-    shared = shared_areas(one, many)[0]
-    return shared / np.maximum(areas(one) + areas(many) - shared, _TINY)
+    return ious(one, many)[0]
 
 
-def _box_of(views: _Views, group: list[int], *, whole_window: int) -> Float[np.ndarray, "4"]:
+def _box_of(seen: _Sightings, group: list[int], *, whole_window: int) -> Float[np.ndarray, "4"]:
     """The mean box of the tiles that see all of the object, or the whole image's, or the pieces joined."""
-    uncut = [view for view in group if not views.is_cut[view]]
-    voters = [view for view in uncut if views.window[view] != whole_window] or uncut
+    uncut = [row for row in group if not seen.is_cut[row]]
+    voters = [row for row in uncut if seen.window[row] != whole_window] or uncut
     if voters:
-        return np.average(views.boxes[voters], axis=0, weights=views.scores[voters] + _TINY)
-    pieces = views.boxes[group]
+        return np.average(seen.boxes[voters], axis=0, weights=seen.scores[voters] + _TINY)
+    pieces = seen.boxes[group]
     return np.concatenate([pieces[:, :2].min(axis=0), pieces[:, 2:].max(axis=0)])

@@ -11,9 +11,10 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 from av.video.stream import VideoStream
 
+from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.errors import InputError
 from autoassign_jax.files import atomic_path
-from autoassign_jax.inference.video import FrameInfo, Pixels
+from autoassign_jax.inference.sources import FrameInfo
 
 _TICK = Fraction(1, 90_000)
 _LONGEST_FRAME = 2**31 - 2
@@ -29,7 +30,7 @@ class VideoWriter:
     """A video with the size and pixel shape of its first frame. The file appears, whole, on `close`."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path, self.has_failed = path, False
         self._exits, self._reformatter = contextlib.ExitStack(), VideoReformatter()
         self._stream: VideoStream | None = None
         self._tick = self._skipped_ticks = 0
@@ -60,7 +61,7 @@ class VideoWriter:
                 self._exits.close()
 
     def _start(self, pixels: Pixels, info: FrameInfo) -> VideoStream:
-        temporary = self._exits.enter_context(atomic_path(self._path))
+        temporary = self._exits.enter_context(atomic_path(self.path))
         # Absolute, since FFmpeg takes what comes before a colon for a protocol.
         container = av.open(temporary.absolute(), "w", "mp4", container_options=_MUXING)
         self._container = self._exits.enter_context(container)
@@ -79,10 +80,8 @@ class VideoWriter:
         height, width = self._size
         if (pixels.shape[:2], aspect) != (self._size, self._aspect):
             ratio = pixels.shape[1] * aspect / (len(pixels) * self._aspect)
-            rows, columns = (
-                max(1, round(min(height, width / ratio))),
-                max(1, round(min(width, height * ratio))),
-            )
+            rows = max(1, round(min(height, width / ratio)))
+            columns = max(1, round(min(width, height * ratio)))
             top, left = (height - rows) // 2, (width - columns) // 2
             resized = cv2.resize(pixels, (columns, rows), interpolation=cv2.INTER_AREA)
             pixels = np.zeros((height, width, 3), np.uint8)
@@ -97,8 +96,8 @@ class VideoWriter:
                 yield
                 on_error.pop_all()
         except (OSError, av.FFmpegError) as error:
-            self._stream = None
+            self.has_failed = True
             raise InputError(
-                f"Cannot write the video {self._path}: {error.strerror}. Choose another --out, or pass "
+                f"Cannot write the video {self.path}: {error.strerror}. Choose another --out, or pass "
                 "--no-pictures."
             ) from error

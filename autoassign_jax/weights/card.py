@@ -1,21 +1,53 @@
-"""A saved model's README.md: a model card, in the form that the Hugging Face hub shows."""
+"""What a saved model tells whoever it is passed on to: a model card, and no local folder or secret."""
 
 import json
+import os
 import re
 from typing import Any
 
+from autoassign_jax.config.stored import CODE_FIELDS
 from autoassign_jax.data.problems import printable
 from autoassign_jax.files import write_text
 from autoassign_jax.remote import Place
+from autoassign_jax.weights.hub import is_hub_name
 
 CARD = "README.md"
 _NOTICE = "<!-- Saving the model writes this card anew. To keep changes of your own, delete this line. -->"
 _MARKUP = re.compile(r"[\\`*_{}\[\]()<>#+!|&$~:@.-]")
 _NO_VALUE = "\N{EN DASH}"
 
+LOCAL = "(a local path)"
+_PLACES = ("init_from", "weights", "detail_weights")
+_FUNCTIONS = tuple(name.rpartition(".")[2] for name in CODE_FIELDS)
+_SECRETS_OF_URL = re.compile(r"(?<=//)[^/]*@|\?[^#]*")
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+
+
+def without_private_places(value: Any, field: str = "") -> Any:
+    """A config's record, or the value of one of its fields, as it may be published."""
+    if isinstance(value, dict):
+        return {name: without_private_places(item, name) for name, item in value.items()}
+    if isinstance(value, str) and field in _PLACES:
+        return _public(value)
+    if isinstance(value, str) and field in _FUNCTIONS:  # their parameters may be paths
+        return _QUOTED.sub(_public_parameter, value)
+    return value
+
+
+def _public_parameter(quoted: re.Match[str]) -> str:
+    is_path = "/" in quoted[0] or "\\" in quoted[0]
+    return repr(_public(quoted[0][1:-1])) if is_path else quoted[0]
+
+
+def _public(place: str) -> str:
+    if place.startswith(("http://", "https://")):
+        return _SECRETS_OF_URL.sub("", place)
+    is_on_disk = os.path.exists(place.partition("/")[0])  # noqa: PTH110 (it never raises)
+    return place if place == "coco" or (is_hub_name(place) and not is_on_disk) else LOCAL
+
 
 def write_card(folder: Place, index: dict[str, Any]) -> None:
-    """Describe the model whose model.json is `index`, unless the folder has a README of the user's."""
+    """Describe the model whose model.json is `index` as the hub shows it, unless the README is the user's."""
     path = folder / CARD
     if not path.exists() or _NOTICE.encode() in path.read_bytes():
         write_text(path, _card(index))

@@ -2,6 +2,8 @@
 
 The tensors' file is named after its hash. New weights therefore go beside the old ones, and replacing
 model.json switches from one whole model to the other, whenever the process is killed.
+
+Here and in the other readers, a detector's `fields` are the arguments of `Detector`, by name.
 """
 
 import contextlib
@@ -15,94 +17,141 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import safetensors.numpy
 
 from autoassign_jax.config.data import ResizeConfig
-from autoassign_jax.config.decode import DecodeConfig
 from autoassign_jax.config.functions import describe
+from autoassign_jax.config.method import DecodeConfig
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.config.records import from_record, to_record, with_fields
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.files import atomic_path, locked, write_text
-from autoassign_jax.models.saved import DEFAULT_MIN_SCORE, SavedModel, Training, checked_min_score
 from autoassign_jax.models.tensors import Tensors, blank_model, check_fit, fill, shapes_of, tensors_of
 from autoassign_jax.remote import Place, local_copy, place
-from autoassign_jax.weights.card import write_card
-from autoassign_jax.weights.privacy import without_private_places
-from autoassign_jax.weights.safetensors_file import read_safetensors
+from autoassign_jax.weights.card import without_private_places, write_card
 
 logger = logging.getLogger(__name__)
 
 FORMAT, FORMAT_VERSION = "autoassign-jax model", 1
-INDEX = "model.json"
+INDEX, WEIGHTS_PATTERN = "model.json", "weights-*.safetensors"
+_WEIGHTS = re.compile(r"weights-([0-9a-f]{16})\.safetensors")
+_UNFINISHED = re.compile(r"\.[0-9a-f]{8}\.tmp\.(json|md|safetensors)")
 _LOCK = ".lock"
 _HOW_TO_COMPUTE = ("convolution", "dtype", "matmul_precision")
-WEIGHTS = re.compile(r"weights-([0-9a-f]{16})\.safetensors")
-_UNFINISHED = re.compile(r"\.[0-9a-f]{8}\.tmp\.(json|md|safetensors)")
 
 
-def save_model(path: str | os.PathLike[str], saved: SavedModel) -> None:
-    """Write the folder `path`. A saved model that is there is replaced, all of it or none."""
-    path, record, tensors = place(path), index_of(saved), tensors_of(saved.model)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training:
+    """What a run notes about the model that it saves."""
+
+    scale: float
+    """The factor by which the larger of its images were resized for the network."""
+    step: int
+    images: int
+    """The size of the validation set, on which the figures below were measured."""
+    max_detections: int
+    metrics: dict[str, float]
+    ap_per_class: list[float | None]
+    config: dict[str, Any]
+
+
+class _Index(msgspec.Struct):
+    """What model.json must hold, besides its format and the name of the tensors' file."""
+
+    architecture: dict[str, Any]
+    class_names: list[str]
+    category_ids: list[int | str]
+    resize: dict[str, Any]
+    decode: dict[str, Any]
+    min_score: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.3  # OLD DATA
+    training: Training | None = None  # OLD DATA
+
+
+def write_folder(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
+    """Save a detector. A saved model that is there is replaced, all of it or none."""
+    path, record, tensors = place(path), index_of(fields), tensors_of(fields["model"])
     try:
-        if path.exists():
-            require(
-                _is_replaceable(path),
-                f"{path} exists and is not a saved model, so it is left alone. Choose a new or empty folder.",
-            )
+        require(
+            not path.exists() or _is_replaceable(path),
+            f"{path} exists and is not a saved model, so it is left alone. Choose a new or empty folder.",
+        )
         if not isinstance(path, Path):  # model.json comes last, and is then whole
             _write(path, tensors, record)
-            return
-        if path.exists():
+        elif path.exists():
             with locked(path / _LOCK):
                 _write(path, tensors, record)
-            return
-        staging = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp")
-        try:
-            _write(staging, tensors, record)
-            staging.rename(path)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        else:
+            staging = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp")
+            try:
+                _write(staging, tensors, record)
+                staging.rename(path)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise InputError(f"Cannot save the model in {path}: {error.strerror or error}.") from error
 
 
-def index_of(saved: SavedModel) -> dict[str, Any]:
+def index_of(fields: Mapping[str, Any]) -> dict[str, Any]:
     """All that model.json says, but for the name of the tensors' file."""
-    architecture = to_record(saved.model.config.resolved(), "model.")
+    config, training, min_score = fields["model"].config, fields.get("training"), fields["min_score"]
     record = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "architecture": without_private_places(architecture),
-        "class_names": list(saved.class_names),
-        "category_ids": [int(i) if isinstance(i, numbers.Integral) else i for i in saved.category_ids],
-        "resize": to_record(saved.resize),
-        "decode": to_record(saved.decode),
-        "min_score": checked_min_score(saved.min_score),
-        "training": saved.training and without_private_places(dataclasses.asdict(saved.training)),
+        "architecture": without_private_places(to_record(config.resolved(), "model.")),
+        "class_names": list(fields["class_names"]),
+        "category_ids": [int(i) if isinstance(i, numbers.Integral) else i for i in fields["category_ids"]],
+        "resize": to_record(fields["resize"]),
+        "decode": to_record(fields["decode"]),
+        "min_score": float(min_score) if isinstance(min_score, numbers.Real) else min_score,
+        "training": training and without_private_places(dataclasses.asdict(training)),
     }
-    _check_classes(record, saved.model.config.num_classes)
+    try:  # attributes may have been assigned to, and what is written must open again
+        _check_classes(_checked(json.loads(json.dumps(record))), config.num_classes)
+    except (InputError, TypeError) as error:
+        raise InputError(f"The detector cannot be stored: {error}") from None
     return record
 
 
-def read_folder(path: Place, given: ModelConfig | None) -> SavedModel:
-    """The saved model in `path`. `given` brings a custom backbone's code, and how to compute."""
+def _write(folder: Place, tensors: Tensors, record: dict[str, Any]) -> None:
+    data = safetensors.numpy.save(tensors)
+    name = f"weights-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
+    with atomic_path(folder / name) as temporary:
+        temporary.write_bytes(data)
+    write_text(folder / INDEX, json.dumps(record | {"weights": name}, indent=2) + "\n")
+    write_card(folder, record)
+    for file in folder.iterdir():
+        if file.name != name and _is_weights_or_leftover(file):
+            file.unlink()
+
+
+def _is_weights_or_leftover(file: Place) -> bool:
+    return bool(_WEIGHTS.fullmatch(file.name) or _UNFINISHED.fullmatch(file.name))
+
+
+def _is_replaceable(path: Place) -> bool:
+    if not path.is_dir():
+        return False
+    if (path / INDEX).exists():
+        with contextlib.suppress(InputError):
+            return bool(_read_index(path))
+        return any(_WEIGHTS.fullmatch(file.name) for file in path.iterdir())  # ours, but damaged
+    return all(file.name.startswith(_LOCK) or _is_weights_or_leftover(file) for file in path.iterdir())
+
+
+def read_folder(path: Place, given: ModelConfig | None) -> dict[str, Any]:
+    """The fields of the saved model in `path`. `given` brings a backbone's code, and how to compute."""
     try:
         record = _read_index(path)
-        _check_index(record)
-        architecture = stored_architecture(record["architecture"], given)
-        _check_classes(record, architecture.num_classes)
-        resize, decode = (
-            from_record(ResizeConfig, record["resize"]),
-            from_record(DecodeConfig, record["decode"]),
-        )
-        min_score = checked_min_score(record.get("min_score", DEFAULT_MIN_SCORE))
-        training = _training(record.get("training"))
-        named = WEIGHTS.fullmatch(str(record.get("weights")))
+        index = _checked(record)
+        architecture = stored_architecture(index.architecture, given)
+        _check_classes(index, architecture.num_classes)
+        resize, decode = from_record(ResizeConfig, index.resize), from_record(DecodeConfig, index.decode)
+        named = _WEIGHTS.fullmatch(str(record.get("weights")))
         if named is None:
             raise InputError('"weights" must name a file weights-HASH.safetensors.')
     except InputError as error:
@@ -119,19 +168,15 @@ def read_folder(path: Place, given: ModelConfig | None) -> SavedModel:
     check_fit(tensors, shapes_of(model), f"{file} does not fit the architecture in {INDEX}.")
     require(intact, f"{file} is damaged: its SHA-256 does not start as its name says. Copy it again.")
     fill(model, tensors)
-    names, ids = record["class_names"], record["category_ids"]
-    saved = SavedModel(model, names, category_ids=ids, resize=resize, decode=decode, min_score=min_score)
-    saved.training = training
-    return saved
-
-
-def _training(record: Any) -> Training | None:
-    try:
-        training = msgspec.convert(record, Training | None)
-    except msgspec.ValidationError as error:
-        raise InputError(f'its "training" is damaged: {error}.') from None
-    require(training is None or 0 < training.scale < math.inf, 'its "training" needs a scale above 0.')
-    return training
+    return {
+        "model": model,
+        "class_names": index.class_names,
+        "category_ids": index.category_ids,
+        "resize": resize,
+        "decode": decode,
+        "min_score": index.min_score,
+        "training": index.training,
+    }
 
 
 def stored_architecture(record: dict[str, Any], given: ModelConfig | None) -> ModelConfig:
@@ -153,30 +198,17 @@ def stored_architecture(record: dict[str, Any], given: ModelConfig | None) -> Mo
     return with_fields(plain, {"backbone.build": build})
 
 
-def _write(folder: Place, tensors: Tensors, record: dict[str, Any]) -> None:
-    data = safetensors.numpy.save(tensors)
-    name = f"weights-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
-    with atomic_path(folder / name) as temporary:
-        temporary.write_bytes(data)
-    write_text(folder / INDEX, json.dumps(record | {"weights": name}, indent=2) + "\n")
-    write_card(folder, record)
-    for file in folder.iterdir():
-        if file.name != name and _is_weights_or_leftover(file):
-            file.unlink()
-
-
-def _is_weights_or_leftover(file: Place) -> bool:
-    return bool(WEIGHTS.fullmatch(file.name) or _UNFINISHED.fullmatch(file.name))
-
-
-def _is_replaceable(path: Place) -> bool:
-    if not path.is_dir():
-        return False
-    if (path / INDEX).exists():
-        with contextlib.suppress(InputError):
-            return bool(_read_index(path))
-        return any(WEIGHTS.fullmatch(file.name) for file in path.iterdir())  # ours, but damaged
-    return all(file.name.startswith(_LOCK) or _is_weights_or_leftover(file) for file in path.iterdir())
+def read_safetensors(path: Path) -> Tensors:
+    """The tensors of a .safetensors file."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:  # the last two: unknown dtypes
+        raise InputError(
+            f"Cannot read {path}: it is damaged, or no safetensors file ({error}). Download or copy it again."
+        ) from None
 
 
 def _read_index(folder: Place) -> dict[str, Any]:
@@ -190,26 +222,23 @@ def _read_index(folder: Place) -> dict[str, Any]:
     return record
 
 
-def _check_index(record: dict[str, Any]) -> None:
+def _checked(record: dict[str, Any]) -> _Index:
     version = record.get("format_version")
     require(
         version == FORMAT_VERSION,
         f"it has format version {version!r}, and this autoassign-jax reads version {FORMAT_VERSION}. "
         "Upgrade autoassign-jax.",
     )
-    for key in ("architecture", "resize", "decode"):
-        require(isinstance(record.get(key), dict), f'"{key}" must be an object.')
-    for key in ("class_names", "category_ids"):
-        require(isinstance(record.get(key), list), f'"{key}" must be a list.')
+    try:
+        index = msgspec.convert(record, _Index)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{error}.") from None
+    require(not index.training or 0 < index.training.scale < math.inf, '"training" needs a scale above 0.')
+    return index
 
 
-def _check_classes(record: dict[str, Any], count: int) -> None:
-    names, ids = record["class_names"], record["category_ids"]
+def _check_classes(index: _Index, count: int) -> None:
     require(
-        len(names) == count and all(isinstance(name, str) for name in names),
-        f"class_names must hold a text for each of the model's {count} classes.",
-    )
-    require(
-        len(ids) == count and all(isinstance(key, int | str) for key in ids),
-        f"category_ids must hold a whole number or a text for each of the model's {count} classes.",
+        len(index.class_names) == len(index.category_ids) == count,
+        f"class_names and category_ids must have an entry for each of the model's {count} classes.",
     )

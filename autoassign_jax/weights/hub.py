@@ -1,18 +1,14 @@
-"""A backbone's files or a saved model from the Hugging Face hub, or from its cache.
-
-The hub's client retries, waits out a rate limit, and falls back on its cache, so none of that is done here.
-"""
+"""Files from the Hugging Face hub. Its client retries a download, and falls back on its cache."""
 
 import contextlib
-import json
 import logging
+import re
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
 
 from autoassign_jax.errors import InputError
-from autoassign_jax.weights.folder import INDEX, WEIGHTS
 
 logger = logging.getLogger(__name__)
 
@@ -25,40 +21,46 @@ REVISIONS = {
 }
 """The commits of the backbones that the configs and the docs name, so that their figures stay repeatable."""
 
+_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl", ".tar", ".json")
+
+
+def is_hub_name(text: str) -> bool:
+    """Whether it has the form OWNER/NAME or OWNER/NAME@REVISION, and is not named like a file."""
+    return bool(_NAME.fullmatch(text)) and not text.endswith(_FILE_SUFFIXES)
+
+
+def hub_folder(spec: str, patterns: list[str]) -> Path:
+    """A local folder with those files of the hub's model `spec` that match a pattern."""
+    name, revision = _name_and_revision(spec)
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the hub's HTTP library has errors of its own
+        raise InputError(
+            f"{spec} is no file or folder, and cannot be fetched from the Hugging Face hub. {_advice(error)}"
+        ) from error
+
 
 def hub_weights(spec: str) -> Path:
-    """The weights of the hub's model NAME or NAME@REVISION, with any config.json beside them."""
-    name, _, chosen = spec.partition("@")
-    revision = chosen or REVISIONS.get(name)
-    try:
-        for file in WEIGHT_FILES:
+    """A backbone's weights, with any config.json beside them. Once cached, they need no connection."""
+    name, revision = _name_and_revision(spec)
+    for file in WEIGHT_FILES:
+        with contextlib.suppress(errors.HFValidationError):  # the download reports it
             cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
             if isinstance(cached, str):
                 return Path(cached)
-        logger.info("Downloading %s from the Hugging Face hub.", name)
-        _download(name, revision, SETTINGS_FILE)  # first, so that cached weights are never without it
-        for file in WEIGHT_FILES:
-            if path := _download(name, revision, file):
-                return path
-    except Exception as error:  # the hub's HTTP library has errors of its own
-        raise InputError(
-            f"{spec} is no file, and cannot be fetched from the Hugging Face hub. {_advice(error)}"
-        ) from error
+    logger.info("Downloading %s from the Hugging Face hub.", name)
+    hub_folder(spec, [SETTINGS_FILE])  # first, so that cached weights are never without it
+    for file in WEIGHT_FILES:  # one at a time, since many models have both
+        path = hub_folder(spec, [file]) / file
+        if path.exists():
+            return path
     raise InputError(f"The Hugging Face hub has no {' or '.join(WEIGHT_FILES)} for {name}. Check the name.")
 
 
-def hub_model(name: str) -> Path:
-    """The folder of the hub's saved model `name`: its newest version, or out of reach, the cached one."""
-    try:
-        index = Path(huggingface_hub.hf_hub_download(name, INDEX))
-        weights = _weights_named_in(index)
-        if weights:  # else reading the folder says what is wrong
-            huggingface_hub.hf_hub_download(name, weights, revision=index.parent.name)  # the same commit
-    except Exception as error:  # the hub's HTTP library has errors of its own
-        raise InputError(
-            f"There is no folder {name}, and it cannot be fetched from the Hugging Face hub. {_advice(error)}"
-        ) from error
-    return index.parent
+def _name_and_revision(spec: str) -> tuple[str, str | None]:
+    name, _, revision = spec.partition("@")
+    return name, revision or REVISIONS.get(name)
 
 
 def _advice(error: BaseException) -> str:
@@ -72,22 +74,7 @@ def _advice(error: BaseException) -> str:
             advice = "Check the name. For a private model, log in with `hf auth login`."
         case errors.RevisionNotFoundError():
             advice = "Check the revision after the @."
-        case errors.RemoteEntryNotFoundError():
-            advice = f"It is not a saved model, which has a {INDEX} and the weights that this names."
         case _:
             advice = "Try again later, or copy its files from elsewhere and give their folder."
     reason = " ".join(str(error).split()) or type(error).__name__
     return f"{advice}\nThe hub's client says: {reason}"
-
-
-def _weights_named_in(index: Path) -> str | None:
-    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
-        name = json.loads(index.read_bytes())["weights"]
-        return name if WEIGHTS.fullmatch(name) else None
-    return None
-
-
-def _download(name: str, revision: str | None, file: str) -> Path | None:
-    with contextlib.suppress(errors.RemoteEntryNotFoundError):
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
-    return None

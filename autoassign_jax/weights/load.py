@@ -1,47 +1,54 @@
-"""Load a trained detector from any of the places where it may be."""
+"""Reading a trained detector from any of the places where it may be."""
 
+import hashlib
 import logging
 import os
-import re
+import shutil
 from pathlib import Path
+from typing import Any
 
+from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.config.training import Config
+from autoassign_jax.download import cached_download
 from autoassign_jax.errors import InputError, require
+from autoassign_jax.files import cache_directory, locked
 from autoassign_jax.mmdet.checkpoint import read_checkpoint
-from autoassign_jax.models.saved import SavedModel
 from autoassign_jax.remote import Place, local_copy, place
-from autoassign_jax.weights.folder import INDEX, read_folder
-from autoassign_jax.weights.hub import hub_model
-from autoassign_jax.weights.ready import COCO, coco_model
+from autoassign_jax.weights.folder import INDEX, WEIGHTS_PATTERN, read_folder, write_folder
+from autoassign_jax.weights.hub import hub_folder, is_hub_name
 
 logger = logging.getLogger(__name__)
 
+COCO = "coco"
+COCO_URL = (
+    "https://download.openmmlab.com/mmdetection/v2.0/autoassign/auto_assign_r50_fpn_1x_coco/"
+    "auto_assign_r50_fpn_1x_coco_20210413_115540-5e17991f.pth"
+)
+MIRROR_VARIABLE = "AUTOASSIGN_COCO_MODEL_URL"
+
 _KINDS = f"Give a run folder, a saved model's folder, an mmdetection .pth file, a hub name or {COCO}."
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILE_SUFFIXES = (".pth", ".pt", ".json", ".safetensors")
 _PARTS_OF_A_MODEL = (INDEX, "*.safetensors", "*.pth", "model", "checkpoints", "config.json")
 
 
-def load_model(path: str | os.PathLike[str], *, config: Config | ModelConfig | None = None) -> SavedModel:
-    """Load a run folder's model, a saved model, an mmdetection checkpoint, a hub's model or "coco".
+def read_detector(path: str | os.PathLike[str], config: Config | ModelConfig | None) -> dict[str, Any]:
+    """The fields of the detector in a folder or file, or of that name. What is on the disk wins over a name.
 
-    Args:
-        path: The folder, file or name. What is on the disk wins over a name.
-        config: Gives a custom backbone's code, the `convolution` and `dtype` to compute with, and the
-            settings that a checkpoint without a config of its own leaves open. Otherwise the file wins.
+    `config` gives a custom backbone's code, how to compute, and the settings that a checkpoint without a
+    config of its own leaves open. Otherwise the file wins.
     """
     require(
         isinstance(config, Config | ModelConfig | None),
         f"config must be a Config or a ModelConfig, not {config!r}. load_config reads one from a file.",
     )
     config = Config(model=config) if isinstance(config, ModelConfig) else config
+    config = config and without_auto(config)
     given = config.model if config else None
     name, path = os.fspath(path).replace(os.sep, "/"), place(path)
     try:
         if name == COCO and _holds_no_model(path):
-            return coco_model(given)
-        folder = hub_model(name) if _is_hub_name(name) else _model_folder(path)
+            return _coco(given)
+        folder = _from_hub(name) if _is_meant_for_the_hub(name) else _model_folder(path)
         if folder is not None:
             return read_folder(folder, given)
         with local_copy(path) as file:
@@ -60,12 +67,43 @@ def _holds_no_model(path: Place) -> bool:
     return True
 
 
-def _is_hub_name(name: str) -> bool:
+def _coco(given: ModelConfig | None) -> dict[str, Any]:
+    """The ready model: mmdetection's published checkpoint, fetched once and kept converted."""
+    url = os.environ.get(MIRROR_VARIABLE) or COCO_URL
+    folder = cache_directory() / "models" / f"{COCO}-{hashlib.sha256(url.encode()).hexdigest()[:16]}"
+    try:
+        if folder.exists():  # without the lock, so that a read-only cache will do
+            try:
+                return read_folder(folder, given)
+            except InputError as error:
+                logger.warning("The cached COCO model is fetched again. %s", error)
+                shutil.rmtree(folder)
+        with locked(folder.with_name(f"{folder.name}.lock")):
+            if not folder.exists():
+                logger.info("Fetching the COCO model. This happens once: it is then kept in %s.", folder)
+                with cached_download(url) as checkpoint:
+                    fields = read_checkpoint(checkpoint, Config())
+                write_folder(folder, fields)
+                checkpoint.unlink()
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the COCO model in {folder}: {error.strerror}. Set AUTOASSIGN_CACHE to another "
+            "folder."
+        ) from error
+    return read_folder(folder, given)
+
+
+def _is_meant_for_the_hub(name: str) -> bool:
     """A mistyped or misplaced local path is not sent to the hub, where a stranger may own that name."""
-    if not _HUB_NAME.fullmatch(name) or name.endswith(_FILE_SUFFIXES):
-        return False
-    owner = Path(name).parent
-    return not owner.exists() and owner != Path(Config().out).parent
+    owner = Path(name.partition("/")[0])
+    return is_hub_name(name) and not owner.exists() and owner != Path(Config().out).parent
+
+
+def _from_hub(name: str) -> Path:
+    """The newest version of a saved model, or with the hub out of reach, the cached one."""
+    folder = hub_folder(name, [INDEX, WEIGHTS_PATTERN])
+    require((folder / INDEX).exists(), f"The hub's {name} is not a saved model: it has no {INDEX}.")
+    return folder
 
 
 def _model_folder(path: Place) -> Place | None:
@@ -81,3 +119,7 @@ def _model_folder(path: Place) -> Place | None:
         f"The run in {path} has not saved its model yet. Run its training command again to finish it.",
     )
     raise InputError(f"{path} is not a saved model: there is no {INDEX}. {_KINDS}")
+
+
+def load_model(path, *, config=None):  # type: ignore  # noqa  # TEMPORARY
+    return __import__("autoassign_jax").Detector.load(path, config=config)

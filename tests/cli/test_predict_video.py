@@ -262,7 +262,7 @@ def test_a_local_file_opens_no_address(listener, caplog):
 def test_an_address_is_refused_without_its_secrets(address, listener):
     detector = make_detector()
     for use in (predict, detector.stream, detector.predict, lambda source: detector.stream(Path(source))):
-        with pytest.raises(InputError, match="Cannot read a network address") as refusal:
+        with pytest.raises(InputError, match="not a network address") as refusal:
             use(address.format(listener))
         assert "s3cr" not in str(refusal.value)
 

@@ -17,6 +17,7 @@ from autoassign_jax import (
     BackboneConfig,
     DecodeConfig,
     Detections,
+    Detector,
     HeadOutputs,
     InputError,
     ResizeConfig,
@@ -25,10 +26,8 @@ from autoassign_jax import (
     export_detector,
 )
 from autoassign_jax.cli import export
-from autoassign_jax.mmdet.export import export_mmdet
 from autoassign_jax.models.tensors import tensors_of
-from autoassign_jax.weights.folder import index_of, save_model
-from autoassign_jax.weights.load import load_model
+from autoassign_jax.weights.folder import index_of
 from tests.weights.detectors import GOLDEN, OwnBackbone, assert_same_tensors, padded, tiny_detector
 
 ROOT = Path(__file__).parents[2]
@@ -103,15 +102,19 @@ def check_without_this_package(opening, folder, saved, case, batch):
 @pytest.fixture(scope="module")
 def saved():
     """So few candidates that their limit binds, and that some slots stay empty."""
-    changes = {"class_names": ("<script>", "猫", "it's"), "category_ids": (7, "b", 0), "resize": UNSCALED}
-    changes["min_score"] = 0.45
-    saved = load_model(GOLDEN / "tiny_pytorch.pth")
-    return dataclasses.replace(saved, decode=DecodeConfig(candidates_per_level=30), **changes)
+    return Detector(
+        Detector.load(GOLDEN / "tiny_pytorch.pth").model,
+        ("<script>", "猫", "it's"),
+        category_ids=(7, "b", 0),
+        resize=UNSCALED,
+        decode=DecodeConfig(candidates_per_level=30),
+        min_score=0.45,
+    )
 
 
 @pytest.fixture
 def folder(saved, tmp_path):
-    save_model(tmp_path / "model", saved)
+    saved.save(tmp_path / "model")
     return tmp_path / "model"
 
 
@@ -161,7 +164,7 @@ def test_onnx_gives_the_same_detections_in_onnxruntime(saved, folder, case, tmp_
 def test_an_export_knows_the_strides_the_offset_and_the_threshold_of_its_model(tmp_path):
     saved = tiny_detector(strides=(4, 8, 32), point_offset=0.5, convolution="xla")
     saved.decode = DecodeConfig(score_threshold=0.01, threshold_on="score", max_detections=5)
-    save_model(tmp_path / "model", saved)
+    saved.save(tmp_path / "model")
     run_export(tmp_path / "model", "stablehlo", tmp_path / "out", "--size", "96", "128")
     inputs = padded(IMAGE), np.int32([IMAGE.shape[:2]])
     got = jax.export.deserialize(bytearray((tmp_path / "out").read_bytes())).call(*inputs)
@@ -176,7 +179,7 @@ def test_a_dinov2_detector_exports(tmp_path, kind):
     backbone = BackboneConfig(depth=18, width=2, style="pytorch", vit=ViTConfig(blocks=2, width=64))
     saved = tiny_detector(backbone=backbone, strides=(8, 16, 32), convolution="xla")
     saved.decode = DecodeConfig(voting_iou=0.3)
-    save_model(tmp_path / "model", saved)
+    saved.save(tmp_path / "model")
     command = (
         "export",
         "model",
@@ -202,18 +205,18 @@ def test_an_export_for_mmdetection_says_that_it_leaves_box_voting_out(tmp_path, 
     saved = tiny_detector()
     saved.decode = DecodeConfig(voting_iou=0.7)
     export_detector(saved, tmp_path / "out.pth", format="mmdet")
-    assert "no box voting" in caplog.text and load_model(tmp_path / "out.pth").decode == DecodeConfig()
+    assert "no box voting" in caplog.text and Detector.load(tmp_path / "out.pth").decode == DecodeConfig()
 
 
 @pytest.mark.parametrize("strides", [(8, 16, 32, 64, 128), (4, 8, 16, 32), (16, 32, 64)])
 def test_an_mmdetection_checkpoint_loads_here_as_the_same_detector(tmp_path, strides):
     saved = tiny_detector(norm_epsilon=1e-3, strides=strides)
     saved.min_score, saved.decode = 0.6, DecodeConfig(class_agnostic=len(strides) == 3)
-    save_model(tmp_path / "model", saved)
+    saved.save(tmp_path / "model")
     run_export(tmp_path / "model", "mmdet", tmp_path / "out.pth")
     assert_no_local_path([tmp_path / "out.pth", tmp_path / "out.pth.py"], tmp_path)
-    loaded = load_model(tmp_path / "out.pth")
-    assert index_of(loaded) == index_of(saved)
+    loaded = Detector.load(tmp_path / "out.pth")
+    assert index_of(vars(loaded)) == index_of(vars(saved))
     assert_same_tensors(tensors_of(loaded.model), tensors_of(saved.model))
 
 
@@ -231,8 +234,9 @@ def test_mmdetection_gives_the_same_detections(name, shared, tmp_path):
         saved = tiny_detector(**own[name])
         saved.decode = dataclasses.replace(saved.decode, class_agnostic=name == "three levels")
     else:
-        saved = load_model((GOLDEN if name == "tiny_pytorch" else shared("golden")) / f"{name}.pth")
-    save_model(tmp_path / "model", dataclasses.replace(saved, resize=UNSCALED))
+        saved = Detector.load((GOLDEN if name == "tiny_pytorch" else shared("golden")) / f"{name}.pth")
+    saved.resize = UNSCALED
+    saved.save(tmp_path / "model")
     run_export(tmp_path / "model", "mmdet", tmp_path / "detector.pth")
     Image.fromarray(IMAGE).save(tmp_path / "photo.png")
     run([python, "-B", "-c", RUN_MMDETECTION], tmp_path, PYTHONPATH=str(ROOT / "benchmarks" / "reference"))
@@ -256,7 +260,7 @@ def test_mmdetection_gives_the_same_detections(name, shared, tmp_path):
 )
 def test_what_mmdetection_cannot_hold_is_refused(tmp_path, fields, message):
     with pytest.raises(InputError, match=f"mmdetection cannot hold.*{message}"):
-        export_mmdet(tiny_detector(**fields), tmp_path / "out.pth", tmp_path / "out.py")
+        export_detector(tiny_detector(**fields), tmp_path / "out.pth", format="mmdet")
     assert not list(tmp_path.iterdir())
 
 
@@ -294,9 +298,9 @@ def test_overwrite_replaces_an_export_but_never_the_model_or_its_config(folder, 
     out, config = tmp_path / "out", tmp_path / "out.py"
     out.write_text("old"), config.write_text("old")
     assert run_export(folder, "mmdet", out, "--overwrite") == 0 and "AutoAssignHead" in config.read_text()
-    with pytest.raises(InputError, match="would replace the model"):
+    with pytest.raises(InputError, match="out would replace the model"):
         run_export(out, "mmdet", out, "--overwrite")
-    with pytest.raises(InputError, match="would replace the config"):
+    with pytest.raises(InputError, match=r"out\.py would replace the model or config"):
         run_export(folder, "mmdet", out, "--overwrite", "--config", str(config))
 
 

@@ -9,7 +9,7 @@ from flax import nnx
 from autoassign_jax import CenterPrior, Detector, HeadOutputs, ModelConfig, ResizeConfig
 from autoassign_jax.config.model import STRIDES
 from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.models.saved import Training
+from autoassign_jax.weights.folder import Training
 from tests.data.synthetic import make_sample
 
 COLOURS = ("red", "green", "blue")

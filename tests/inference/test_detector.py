@@ -12,8 +12,7 @@ from autoassign_jax import Detector, InputError, Prediction, ResizeConfig
 from autoassign_jax.data.resize import padded_shape, resized_size
 from autoassign_jax.data.shapes import batch_shape
 from autoassign_jax.guard import OutOfMemoryWarning
-from autoassign_jax.inference import runner
-from tests.guard.shortage import exhaust
+from autoassign_jax.inference.predictor import Predictor
 from tests.inference.finder import Finder, assert_same, make_detector, paint, rectangles
 
 BOX = (30, 12, 150, 81)
@@ -78,33 +77,65 @@ def test_names_and_ids_must_number_as_many_as_the_classes():
         Detector(Finder(), ["a", "b", "c"], category_ids=[1])
 
 
-def test_batches_keep_the_order_and_each_image_its_own_result(monkeypatch):
+def in_batches(detector, images, *, devices=1, batch_size):
+    """A CPU takes one image at a time, unless it is told to do as an accelerator does."""
+    predictor = Predictor(detector, devices=jax.devices()[:devices], batch_size=batch_size)
+    return [found.prediction for _, found in predictor.each(images, np.asarray)]
+
+
+def test_batches_keep_the_order_and_each_image_its_own_result():
     dataset = rectangles([(150, 200), (200, 150), (75, 100), (300, 400), (100, 75), (151, 199)])
-    detector = make_detector()
-    monkeypatch.setattr(runner, "images_per_device", lambda: 3)
-    predictions = detector.predict([sample.image for sample in dataset])
-    assert_same(predictions[5], detector.predict(dataset[5].image))
+    predictions = in_batches(make_detector(), [sample.image for sample in dataset], batch_size=3)
+    assert_same(predictions[5], make_detector().predict(dataset[5].image))
     for sample, prediction in zip(dataset, predictions, strict=True):
         np.testing.assert_allclose(prediction.boxes, sample.boxes, atol=sample.height / 96)
 
 
-def test_a_batch_that_does_not_fit_is_split(monkeypatch):
-    images = [sample.image for sample in rectangles([(150, 200)] * 2)]
-    wanted, detect = make_detector().predict(images), runner._detect
-    monkeypatch.setattr(runner, "images_per_device", lambda: 2)
-    monkeypatch.setattr(runner, "_detect", lambda *given: exhaust() if len(given[1]) > 1 else detect(*given))
+class Cramped(Finder):
+    """Runs out of memory with more images on a device, or on more devices, than it is given."""
+
+    def __init__(self, images, devices):
+        super().__init__()
+        self.most_images, self.most_devices = images, devices
+
+    def __call__(self, images, image_sizes):
+        if len(images) > self.most_images or jax.sharding.get_abstract_mesh().size > self.most_devices:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1024 bytes.")
+        return super().__call__(images, image_sizes)
+
+
+@pytest.mark.parametrize(
+    ("devices", "batch_size", "room", "remedy"),
+    [(1, 2, (1, 1), "in pieces of 1"), (2, 4, (1, 2), "in pieces of 2"), (2, 2, (2, 1), "on the CPU")],
+)
+def test_a_shortage_of_memory_changes_no_result(devices, batch_size, room, remedy):
+    images, detector = [sample.image for sample in rectangles([(150, 200)] * 8)], make_detector()
+    wanted = detector.predict(images)
+    detector.model = Cramped(*room)
     with pytest.warns(OutOfMemoryWarning) as warnings:
-        assert_same(make_detector().predict(images), wanted)
-    assert "in pieces of 1" in str(warnings[-1].message)
+        assert_same(in_batches(detector, images, devices=devices, batch_size=batch_size), wanted)
+    assert [remedy in str(warning.message) for warning in warnings].count(True) == 1
+
+
+class Traced(Finder):
+    """Notes each time that it is traced for a compilation."""
+
+    traces = []  # noqa: RUF012
+
+    def __call__(self, images, image_sizes):
+        self.traces.append(images.shape)
+        return super().__call__(images, image_sizes)
 
 
 def test_detectors_share_their_compilations_but_not_their_weights():
-    make_detector().predict(IMAGE)
-    compilations = runner._detect.__wrapped__._cache_size()
-    other = make_detector()
+    first, other = make_detector(), make_detector()
+    first.model, other.model = Traced(), Traced()
     other.model.gain.set_value(np.float32(2))
-    np.testing.assert_allclose(other.predict(IMAGE[:, :190]).scores[0], 1 / (1 + np.exp(-1)), rtol=1e-6)
-    assert runner._detect.__wrapped__._cache_size() == compilations
+    first.predict(IMAGE)
+    Traced.traces.clear()
+    scores = other.predict(IMAGE[:, :190], classes=["blue"], min_score=0.1).scores
+    np.testing.assert_allclose(scores[0], 1 / (1 + np.exp(-1)), rtol=1e-6)
+    assert not Traced.traces
 
 
 @hypothesis.given(st.integers(1, 9000), st.integers(1, 9000), st.integers(1, 900), st.integers(0, 900))

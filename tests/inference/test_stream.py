@@ -17,7 +17,7 @@ from autoassign_jax import (
     ModelConfig,
     ResizeConfig,
 )
-from autoassign_jax.inference.video import Video
+from autoassign_jax.inference.sources import open_video
 from tests.inference.finder import (
     COLOURS,
     assert_same,
@@ -78,7 +78,7 @@ def test_an_error_of_the_source_comes_after_the_frames_before_it():
 
 def test_a_video_file_streams_in_rgb(tmp_path):
     write_video(tmp_path / "a: 猫 %d.avi", frames := moving_rectangle(4))
-    assert_same(list(Video(tmp_path / "a: 猫 %d.avi")), frames)
+    assert_same([pixels for pixels, _ in open_video(str(tmp_path / "a: 猫 %d.avi"))], frames)
     assert_same(list(make_detector().stream(tmp_path / "a: 猫 %d.avi")), make_detector().predict(frames))
     with pytest.raises(InputError, match=r"is a video.*stream"):
         make_detector().predict(tmp_path / "a: 猫 %d.avi")

@@ -1,21 +1,20 @@
 import hypothesis
 import hypothesis.strategies as st
+import jax
 import numpy as np
 import pytest
 
 from autoassign_jax import DecodeConfig, InputError, Prediction, evaluate
-from autoassign_jax.inference.scale import tile_short_side
 from autoassign_jax.inference.tiles import merge_tiles, tile_windows
-from autoassign_jax.models.saved import adjusted
 from tests.data.synthetic import make_dataset, make_sample
-from tests.inference.finder import make_detector, paint, trained_at
+from tests.inference.finder import Finder, make_detector, paint, trained_at
 
 NOTHING = Prediction(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32))
 
 
 @hypothesis.given(st.integers(1, 3000), st.integers(1, 3000), st.integers(100, 900))
 def test_tiles_cover_the_image_and_overlap(height, width, side):
-    windows = tile_windows(height, width, side)
+    windows = tile_windows(height, width, side, side)
     assert (len(windows) == 0) == (max(height, width) <= side)
     for axis, length in enumerate((width, height) if len(windows) else ()):
         starts, ends = np.unique(windows[:, axis::2], axis=0).T
@@ -23,13 +22,25 @@ def test_tiles_cover_the_image_and_overlap(height, width, side):
         assert (ends[:-1] - starts[1:] >= side / 4 - 1).all()
 
 
-def test_tiles_are_as_narrow_as_the_training_images_unless_those_were_tiles():
-    def short_side(detector):
-        return tile_short_side(adjusted(detector, tile=256))
+class Measuring(Finder):
+    """Notes the size of each image that it is shown."""
 
-    assert short_side(trained_at(96 / 192)) == 192  # photos of 256 x 192
-    assert short_side(trained_at(96 / 192, tile=256)) == short_side(make_detector()) == 256
-    assert tile_windows(900, 700, 256, 192)[0].tolist() == [0, 0, 192, 256]
+    sizes = []  # noqa: RUF012
+
+    def __call__(self, images, image_sizes):
+        jax.debug.callback(lambda size: self.sizes.append(size.tolist()), image_sizes[0])
+        return super().__call__(images, image_sizes)
+
+
+def test_tiles_are_as_narrow_as_the_training_images_unless_those_were_tiles():
+    def tile_size(detector):
+        detector.model = Measuring()
+        detector.predict(np.zeros((400, 300, 3), np.uint8), tile=256)
+        jax.effects_barrier()
+        return Measuring.sizes[-1]
+
+    assert tile_size(trained_at(96 / 192)) == [128, 96]  # photos of 256 x 192, upright as the image is
+    assert tile_size(trained_at(96 / 192, tile=256)) == tile_size(make_detector()) == [96, 96]
 
 
 def seen_through(window, boxes, labels, rng):
@@ -48,7 +59,7 @@ def test_each_object_is_found_once_and_whole_wherever_the_seams_lie(seed, cell):
     sizes = rng.uniform(0.3, 0.9, cells.shape) * cell
     corners = cells + rng.uniform(0, 1, cells.shape) * (cell - sizes)
     boxes, labels = np.hstack([corners, corners + sizes]), rng.integers(2, size=len(cells))
-    windows = tile_windows(800, 830, 160)
+    windows = tile_windows(800, 830, 160, 160)
     merged = merge_tiles(NOTHING, [seen_through(window, boxes, labels, rng) for window in windows], windows)
     distances = np.abs(merged.boxes[:, None] - boxes).max(axis=2)
     assert len(merged.boxes) == len(boxes) and distances.min(axis=0).max() < 3
@@ -57,7 +68,7 @@ def test_each_object_is_found_once_and_whole_wherever_the_seams_lie(seed, cell):
 
 
 def test_the_whole_image_gives_the_large_objects_and_not_the_small():
-    windows = tile_windows(400, 400, 100)
+    windows = tile_windows(400, 400, 100, 100)
     whole = Prediction(
         np.float32([[20, 30, 380, 300], [5, 5, 25, 25]]), np.float32([0.4, 0.3]), np.int32([1, 1])
     )

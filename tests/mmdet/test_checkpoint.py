@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from autoassign_jax import BackboneConfig, DecodeConfig, InputError, ModelConfig, ResizeConfig
-from autoassign_jax.weights.load import load_model
+from autoassign_jax import BackboneConfig, DecodeConfig, Detector, InputError, ModelConfig, ResizeConfig
 from tests.weights.detectors import GOLDEN, edited_checkpoint
 
 VERSION_2_CONFIG = """
@@ -26,7 +25,7 @@ def with_config_change(folder, old, new, source="tiny_caffe.pth"):
 
 
 def test_the_checkpoints_config_gives_what_shapes_cannot(caplog):
-    saved = load_model(GOLDEN / "tiny_pytorch.pth")
+    saved = Detector.load(GOLDEN / "tiny_pytorch.pth")
     assert (saved.model.config.backbone.style, saved.model.config.norm_groups) == ("pytorch", 2)
     assert (saved.class_names, saved.category_ids) == (("ant", "bee", "cat"), (0, 1, 2))
     assert (saved.resize, saved.decode) == (ResizeConfig(), DecodeConfig())
@@ -41,7 +40,7 @@ def test_a_checkpoint_of_mmdetection_2_is_read_and_its_config_is_not_run(tmp_pat
             f"module.{k}": x.astype(np.float16) for k, x in checkpoint["state_dict"].items()
         }
 
-    saved = load_model(edited_checkpoint(tmp_path, edit))
+    saved = Detector.load(edited_checkpoint(tmp_path, edit))
     assert (saved.model.config.backbone.style, saved.model.config.norm_groups) == ("pytorch", 4)
     assert saved.class_names == ("a", "b", "c") and saved.model.prior.mean.dtype == np.float32
     assert saved.resize == ResizeConfig(short_side=480, long_side=640)
@@ -53,7 +52,7 @@ def test_a_checkpoint_of_mmdetection_2_is_read_and_its_config_is_not_run(tmp_pat
     ("config", "style", "order"), [(None, "caffe", "BGR"), (PYTORCH_STYLE, "pytorch", "RGB")]
 )
 def test_without_a_config_the_log_says_which_style_is_guessed(tmp_path, caplog, config, style, order):
-    saved = load_model(edited_checkpoint(tmp_path, lambda c: c.pop("meta")), config=config)
+    saved = Detector.load(edited_checkpoint(tmp_path, lambda c: c.pop("meta")), config=config)
     assert saved.model.config.backbone.style == style
     assert (f"{style} style, with {order}" in caplog.text) == (config is None)
     assert saved.class_names == ("0", "1", "2")
@@ -66,7 +65,7 @@ def test_80_unnamed_classes_are_cocos(tmp_path):
             k: np.resize(x, (80, *x.shape[1:])) for k, x in state.items() if "conv_cls" in k or "prior" in k
         }
 
-    saved = load_model(edited_checkpoint(tmp_path, edit))
+    saved = Detector.load(edited_checkpoint(tmp_path, edit))
     assert (saved.class_names[0], saved.class_names[-1]) == ("person", "toothbrush")
     assert (saved.category_ids[0], saved.category_ids[11], saved.category_ids[-1]) == (1, 13, 90)
 
@@ -84,12 +83,12 @@ def test_80_unnamed_classes_are_cocos(tmp_path):
 )
 def test_a_config_that_computes_something_else_is_refused(tmp_path, old, new, message):
     with pytest.raises(InputError, match=f"edited.pth.*{message}"):
-        load_model(with_config_change(tmp_path, old, new))
+        Detector.load(with_config_change(tmp_path, old, new))
 
 
 def test_a_style_that_contradicts_the_checkpoint_is_refused():
     with pytest.raises(InputError, match="its own config says that it has the caffe style"):
-        load_model(GOLDEN / "tiny_caffe.pth", config=PYTORCH_STYLE)
+        Detector.load(GOLDEN / "tiny_caffe.pth", config=PYTORCH_STYLE)
 
 
 @pytest.mark.parametrize(
@@ -106,4 +105,4 @@ def test_a_style_that_contradicts_the_checkpoint_is_refused():
 )
 def test_tensors_that_do_not_fit_are_named(tmp_path, edit, message):
     with pytest.raises(InputError, match=message):
-        load_model(edited_checkpoint(tmp_path, lambda checkpoint: edit(checkpoint["state_dict"])))
+        Detector.load(edited_checkpoint(tmp_path, lambda checkpoint: edit(checkpoint["state_dict"])))

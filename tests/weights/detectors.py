@@ -6,10 +6,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from autoassign_jax import AutoAssign, BackboneConfig, DecodeConfig, ModelConfig, ResizeConfig
+from autoassign_jax import AutoAssign, BackboneConfig, DecodeConfig, Detector, ModelConfig, ResizeConfig
 from autoassign_jax.config.records import with_fields
 from autoassign_jax.mmdet.pth import read_pth, write_pth
-from autoassign_jax.models.saved import SavedModel
 from autoassign_jax.models.tensors import fill, tensors_of
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -37,9 +36,7 @@ def tiny_detector(seed=0, **fields):
         ResizeConfig(short_side=64, long_side=90),
         DecodeConfig(score_threshold=0.01, max_detections=20),
     )
-    return SavedModel(
-        model, ("<script>", "猫", "it's"), category_ids=(7, "b", 0), resize=resize, decode=decode
-    )
+    return Detector(model, ("<script>", "猫", "it's"), category_ids=(7, "b", 0), resize=resize, decode=decode)
 
 
 def assert_same_tensors(got, want):

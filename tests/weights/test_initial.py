@@ -19,7 +19,6 @@ from autoassign_jax.models.tensors import names_of, tensors_of
 from autoassign_jax.training.initial import build_model
 from autoassign_jax.weights import hub
 from autoassign_jax.weights.backbone import read_backbone
-from autoassign_jax.weights.folder import save_model
 from tests.file_server import dead_url, serving
 from tests.weights.detectors import GOLDEN, TINY, assert_same_tensors, edited_checkpoint, tiny_detector
 
@@ -174,7 +173,7 @@ def test_the_hubs_resnets_load(name, depth):
 
 def test_a_whole_detector_keeps_its_architecture_and_the_classes_that_match(tmp_path, caplog):
     trained = tiny_detector()
-    save_model(tmp_path, trained)
+    trained.save(tmp_path)
     before = tensors_of(trained.model)
     config = with_fields(Config(init_from=tmp_path), {"model.backbone.weights": "absent.pth"})
     assert_same_tensors(tensors_of(build_model(config, trained.class_names)), before)

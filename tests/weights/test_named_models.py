@@ -12,8 +12,6 @@ from autoassign_jax import BackboneConfig, Config, Detector, InputError, ModelCo
 from autoassign_jax.cli import prepare_coco
 from autoassign_jax.models.tensors import tensors_of
 from autoassign_jax.weights import hub
-from autoassign_jax.weights.folder import save_model
-from autoassign_jax.weights.load import load_model
 from tests.data.tfds.coco_folder import write_coco, write_zips
 from tests.file_server import dead_url, serving
 from tests.weights.detectors import GOLDEN, assert_same_tensors, tiny_detector
@@ -51,11 +49,23 @@ def point_the_hub_at(url, monkeypatch):
     )
 
 
+def publish(server, spec, files, commit="a" * 40):
+    """Put a model on the stand-in hub. Returns the address of its files."""
+    name, _, revision = spec.partition("@")
+    tree = [{"type": "file", "path": path, "size": len(data), "oid": path} for path, data in files.items()]
+    about = json.dumps({"id": name, "sha": commit}).encode()
+    server.files[f"/api/models/{name}/revision/{revision or 'main'}"] = about
+    server.files[f"/api/models/{name}/tree/{commit}"] = json.dumps(tree).encode()
+    server.files |= {f"/{name}/resolve/{commit}/{path}": data for path, data in files.items()}
+    server.headers["X-Repo-Commit"] = commit
+    return f"/{name}/resolve/{commit}"
+
+
 def test_coco_resumes_its_download_and_is_then_kept_converted(server, tmp_path):
     server.cuts[NAME] = [1000, 0]
     with pytest.raises(InputError, match="what has arrived is kept"):
         Detector.load("coco")
-    wanted = load_model(GOLDEN / "tiny_caffe.pth")
+    wanted = Detector.load(GOLDEN / "tiny_caffe.pth")
     assert_same_tensors(tensors_of(Detector.load("coco").model), tensors_of(wanted.model))
     assert server.requests[-1] == (NAME, "bytes=1000-") and not list(tmp_path.rglob("*.pth"))
 
@@ -93,7 +103,7 @@ def test_the_data_set_and_the_checkpoint_each_have_their_own_mirror(server, tmp_
 
 
 def test_a_local_model_called_coco_wins_but_a_data_set_does_not(server, tmp_path):
-    save_model("coco", tiny_detector())
+    tiny_detector().save("coco")
     assert Detector.load("coco").class_names[1] == "猫" and not server.requests
     shutil.rmtree("coco")
     (tmp_path / "coco" / "val2017").mkdir(parents=True)
@@ -101,16 +111,17 @@ def test_a_local_model_called_coco_wins_but_a_data_set_does_not(server, tmp_path
 
 
 def test_a_saved_model_loads_by_its_hub_name_and_then_without_the_hub(server, tmp_path, monkeypatch):
-    saved, commit = tiny_detector(), "a" * 40
+    saved = tiny_detector()
     saved.min_score = 0.7
-    save_model("upload", saved)
-    server.headers["X-Repo-Commit"] = commit
-    for file in (tmp_path / "upload").iterdir():
-        for revision in ("main", commit):
-            server.files[f"/someone/pets/resolve/{revision}/{file.name}"] = file.read_bytes()
-    assert_same_tensors(tensors_of(Detector.load("someone/pets").model), tensors_of(saved.model))
+    saved.save("upload")
+    publish(server, "someone/pets", {file.name: file.read_bytes() for file in Path("upload").iterdir()})
+    publish(server, "someone/notes", {"README.md": b"No model."})
+    for name in ("someone/pets", "someone/pets@main"):
+        assert_same_tensors(tensors_of(Detector.load(name).model), tensors_of(saved.model))
+    with pytest.raises(InputError, match="someone/notes is not a saved model"):
+        Detector.load("someone/notes")
     server.headers["X-Error-Code"] = "RepoNotFound"
-    with pytest.raises(InputError, match=r"no folder someone/typo.*Check the name"):
+    with pytest.raises(InputError, match=r"someone/typo is no file or folder.*Check the name"):
         Detector.load("someone/typo")
 
     with dead_url() as url:
@@ -131,37 +142,32 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(server, tmp_path, name):
 def test_the_card_shows_names_as_text_and_spares_a_readme_of_the_users(tmp_path):
     saved = tiny_detector()
     saved.class_names = ("<script>", "a|b", "[x](y)\n# z")
-    save_model("model", saved)
+    saved.save("model")
     card = (tmp_path / "model" / "README.md").read_text("utf-8")
     assert all(text in card for text in (r"\<script\>", r"a\|b", r"\[x\]\(y\)\\n\# z"))
     assert json.loads(card.split("```json")[1].strip("`\n"))["resize"]["long_side"] == 90
     (tmp_path / "model" / "README.md").write_text("Mine")
-    save_model("model", saved)
+    saved.save("model")
     assert (tmp_path / "model" / "README.md").read_text() == "Mine"
 
 
-@pytest.mark.parametrize(
-    ("spec", "revision"),
-    [
-        ("timm/resnet18.a1_in1k", hub.REVISIONS["timm/resnet18.a1_in1k"]),
-        ("owner/net@v2", "v2"),
-        ("owner/net", "main"),
-    ],
-)
-def test_a_backbone_comes_from_its_pinned_revision_despite_a_passing_error(
-    server, monkeypatch, spec, revision
-):
-    point_the_hub_at(server.url, monkeypatch)
-    folder = f"/{spec.partition('@')[0]}/resolve/{revision}"
-    server.files |= {f"{folder}/config.json": b"{}", f"{folder}/model.safetensors": b"weights"}
-    server.headers["X-Repo-Commit"], server.errors[f"{folder}/config.json"] = "a" * 40, [503]
-    assert hub.hub_weights(spec).read_bytes() == b"weights"
+BACKBONE = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"the same"}
+
+
+@pytest.mark.parametrize("spec", ["timm/resnet18.a1_in1k", "owner/net@v2", "owner/net"])
+def test_a_backbone_comes_from_its_pinned_revision_despite_a_passing_error(server, spec):
+    folder = publish(server, spec, BACKBONE, hub.REVISIONS.get(spec, "a" * 40))
+    if spec in hub.REVISIONS:
+        del server.files[f"/api/models/{spec}/revision/main"]
+    server.errors[f"{folder}/config.json"] = [503]
+    weights = hub.hub_weights(spec)
+    assert {file.name for file in weights.parent.iterdir()} == {"config.json", "model.safetensors"}
+    assert weights.read_bytes() == b"weights"
 
 
 def test_a_rate_limit_is_waited_out(server, pauses):
-    folder = "/owner/net/resolve/main"
-    server.files |= {f"{folder}/config.json": b"{}", f"{folder}/model.safetensors": b"weights"}
-    server.headers |= {"X-Repo-Commit": "a" * 40, "RateLimit": '"resolvers";r=0;t=55'}
+    folder = publish(server, "owner/net", BACKBONE)
+    server.headers["RateLimit"] = '"resolvers";r=0;t=55'
     server.errors[f"{folder}/config.json"] = [429, 429]
     assert hub.hub_weights("owner/net").read_bytes() == b"weights"
     assert sum(pauses) >= 55
@@ -184,9 +190,7 @@ def as_backbone(name):
 )
 def test_the_hubs_own_reason_is_passed_on(server, load, status, code, message):
     server.headers |= {"X-Error-Code": code} if code else {}
-    server.errors = {
-        f"/owner/net/resolve/main/{file}": [status] * 99 for file in ("config.json", "model.json")
-    }
+    server.errors["/api/models/owner/net/revision/main"] = [status] * 99
     with pytest.raises(InputError, match=f"(?s){message}") as refusal:
         load("owner/net")
     assert ("Check the name" in str(refusal.value)) == (code == "RepoNotFound")

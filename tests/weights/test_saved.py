@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import json
 import os
@@ -11,10 +12,9 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 
-from autoassign_jax import Config, InputError, ModelConfig
+from autoassign_jax import Config, Detector, InputError, ModelConfig
 from autoassign_jax.models.tensors import tensors_of
-from autoassign_jax.weights.folder import index_of, save_model
-from autoassign_jax.weights.load import load_model
+from autoassign_jax.weights.folder import index_of
 from tests.weights.detectors import OwnBackbone, assert_same_tensors, tiny_detector
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -27,12 +27,12 @@ def saved():
 
 @pytest.fixture
 def folder(saved, tmp_path):
-    save_model(tmp_path / "run" / "model", saved)
+    saved.save(tmp_path / "run" / "model")
     return tmp_path / "run" / "model"
 
 
 def assert_same_model(got, want):
-    assert index_of(got) == index_of(want)
+    assert index_of(vars(got)) == index_of(vars(want))
     assert_same_tensors(tensors_of(got.model), tensors_of(want.model))
 
 
@@ -44,7 +44,7 @@ def edit_index(folder, edit):
 
 def test_a_model_comes_back_from_its_folder_its_run_and_its_files(saved, folder):
     for path in (folder, str(folder.parent), folder / "model.json"):
-        loaded = load_model(path)
+        loaded = Detector.load(path)
         assert_same_model(loaded, saved)
     assert nnx.graphdef(loaded.model) == nnx.graphdef(saved.model)
 
@@ -59,14 +59,14 @@ def test_a_model_comes_back_from_its_folder_its_run_and_its_files(saved, folder)
 )
 def test_other_architectures_come_back(fields, tmp_path):
     saved = tiny_detector(**fields)
-    save_model(tmp_path, saved)
-    assert_same_model(load_model(tmp_path), saved)
+    saved.save(tmp_path)
+    assert_same_model(Detector.load(tmp_path), saved)
 
 
 def test_a_model_of_format_1_still_gives_its_outputs():
     """The fixture is never written again: every later version has to open it as it is."""
     expected = np.load(FORMAT_1 / "expected.npz")
-    saved = load_model(FORMAT_1)
+    saved = Detector.load(FORMAT_1)
     assert (saved.class_names, saved.category_ids) == (("<script>", "猫", "it's"), (7, "b", 0))
     assert (saved.resize.long_side, saved.decode.max_detections, saved.min_score) == (90, 20, 0.3)
     outputs = nnx.jit(lambda model, *inputs: model(*inputs))(
@@ -79,13 +79,13 @@ def test_a_model_of_format_1_still_gives_its_outputs():
 
 
 def test_a_config_decides_how_to_compute_and_nothing_else(saved, folder):
-    loaded = load_model(folder, config=Config(model=ModelConfig(convolution="xla", dtype="bfloat16")))
+    loaded = Detector.load(folder, config=Config(model=ModelConfig(convolution="xla", dtype="bfloat16")))
     assert loaded.model.config == dataclasses.replace(saved.model.config, convolution="xla", dtype="bfloat16")
     assert (loaded.resize, loaded.decode) == (saved.resize, saved.decode)
 
 
 def test_the_secrets_of_a_backbones_url_are_not_saved(tmp_path):
-    save_model(tmp_path, tiny_detector(**{"backbone.weights": "http://me:secret@127.0.0.1/a.pth?key=secret"}))
+    tiny_detector(**{"backbone.weights": "http://me:secret@127.0.0.1/a.pth?key=secret"}).save(tmp_path)
     assert "secret" not in (tmp_path / "model.json").read_text()
 
 
@@ -96,8 +96,8 @@ def test_a_custom_backbone_needs_its_config_and_keeps_every_kind_of_variable(tmp
     backbone.tree.set_value({"flags": np.array([False, True]), "steps": 9})
     backbone.plain += 5
     backbone.dropout.rngs()
-    save_model(tmp_path, saved)
-    loaded = load_model(tmp_path, config=saved.model.config)
+    saved.save(tmp_path)
+    loaded = Detector.load(tmp_path, config=saved.model.config)
     assert_same_model(loaded, saved)
     again = loaded.model.backbone
     assert again.convs[0] is again.convs[1] and again.tree.get_value()["steps"] == 9
@@ -112,13 +112,14 @@ def test_a_custom_backbone_needs_its_config_and_keeps_every_kind_of_variable(tmp
     sys.modules.pop("colorsys", None)
     for config in (None, ModelConfig()):
         with pytest.raises(InputError, match=r"built by 'colorsys.hls_to_rgb'.*config="):
-            load_model(tmp_path, config=config)
+            Detector.load(tmp_path, config=config)
     assert "colorsys" not in sys.modules
 
 
 def test_a_replaced_model_is_whole_at_every_moment(saved, folder, tmp_path, monkeypatch):
     """A copy of the folder before each change to it is what a kill at that moment would leave."""
-    new = dataclasses.replace(tiny_detector(seed=1), class_names=("x", "y", "z"))
+    new = tiny_detector(seed=1)
+    new.class_names = ("x", "y", "z")
     (folder / "notes.txt").write_text("mine")
     moments = []
 
@@ -132,14 +133,14 @@ def test_a_replaced_model_is_whole_at_every_moment(saved, folder, tmp_path, monk
     with monkeypatch.context() as patch:
         for name in ("replace", "rename", "unlink", "fsync"):
             patch.setattr(os, name, with_snapshot(getattr(os, name)))
-        save_model(folder, new)
+        new.save(folder)
     states = {(*sorted(f.name for f in m.iterdir()), (m / "model.json").read_text()): m for m in moments}
     seen = set()
     for moment in states.values():
-        loaded = load_model(moment)
+        loaded = Detector.load(moment)
         assert_same_model(loaded, new if loaded.class_names == new.class_names else saved)
         seen.add(loaded.class_names)
-        save_model(moment, new)  # clears what was left
+        new.save(moment)  # clears what was left
         assert sorted(f.suffix for f in moment.iterdir() if f.name != ".lock") == [
             ".json",
             ".md",
@@ -155,7 +156,7 @@ def test_a_failed_first_save_leaves_nothing(saved, tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(InputError, match="No space left"):
-        save_model(tmp_path / "model", saved)
+        saved.save(tmp_path / "model")
     assert not list(tmp_path.iterdir())
 
 
@@ -164,7 +165,7 @@ def test_something_else_is_never_replaced(saved, tmp_path, name):
     (tmp_path / name).write_text("{}")
     for target in (tmp_path, tmp_path / name):
         with pytest.raises(InputError, match="is not a saved model"):
-            save_model(target, saved)
+            saved.save(target)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(name, "{}")]
 
 
@@ -173,13 +174,13 @@ def test_something_else_is_never_replaced(saved, tmp_path, name):
     [
         (lambda r: r.update(format_version=2, architecture=5), "format version 2.*Upgrade"),
         (lambda r: r.pop("format"), "did not write it"),
-        (lambda r: r.pop("resize"), '"resize" must be an object'),
-        (lambda r: r.update(class_names="abc"), '"class_names" must be a list'),
+        (lambda r: r.pop("resize"), "missing required field `resize`"),
+        (lambda r: r.update(class_names="abc"), r"Expected `array`.*class_names"),
         (lambda r: r.update(class_names=["a"]), "each of the model's 3 classes"),
         (lambda r: r.update(category_ids=[1, 2, None]), "category_ids"),
         (lambda r: r.update(weights="../other.safetensors"), '"weights" must name'),
-        (lambda r: r.update(min_score=30), "min_score must be a number from 0 to 1"),
-        (lambda r: r.update(training={"scale": "big"}), '"training" is damaged'),
+        (lambda r: r.update(min_score=30), r"<= 1.0.*min_score"),
+        (lambda r: r.update(training={"scale": "big"}), r"Expected `float`.*training.scale"),
         (lambda r: r["decode"].update(iou_threshold="high"), "iou_threshold"),
         (lambda r: r["architecture"].update(backbone=[]), "BackboneConfig"),
         (lambda r: r["architecture"].update(wings=2), "no field 'wings'"),
@@ -191,7 +192,7 @@ def test_something_else_is_never_replaced(saved, tmp_path, name):
 def test_a_wrong_index_is_refused_with_its_cause(folder, edit, message):
     edit_index(folder, edit)
     with pytest.raises(InputError, match=message):
-        load_model(folder)
+        Detector.load(folder)
 
 
 @pytest.mark.parametrize(
@@ -208,9 +209,20 @@ def test_a_damaged_file_is_refused_and_can_be_saved_over(saved, folder, pattern,
     (file,) = folder.glob(pattern)
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(InputError, match=message):
-        load_model(folder)
-    save_model(folder, saved)
-    assert_same_model(load_model(folder), saved)
+        Detector.load(folder)
+    saved.save(folder)
+    assert_same_model(Detector.load(folder), saved)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("class_names", ("a", "b")), ("category_ids", (1, 2, object())), ("min_score", 30)]
+)
+def test_a_detector_that_would_not_open_again_is_not_saved(saved, tmp_path, field, value):
+    changed = copy.copy(saved)
+    setattr(changed, field, value)
+    with pytest.raises(InputError, match="cannot be stored"):
+        changed.save(tmp_path / "model")
+    assert not list(tmp_path.iterdir())
 
 
 def test_what_is_no_model_is_named(folder, tmp_path):
@@ -223,4 +235,4 @@ def test_what_is_no_model_is_named(folder, tmp_path):
         folder: "safetensors is missing",
     }.items():
         with pytest.raises(InputError, match=message):
-            load_model(path)
+            Detector.load(path)

@@ -1,25 +1,39 @@
-"""The files of each format of pre-labels, laid out as CVAT and Label Studio import them."""
+"""Predictions as a data set of pre-labels, laid out as CVAT and Label Studio import it."""
 
+import contextlib
 import functools
 import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from xml.etree import ElementTree
 
+import numpy as np
 import yaml
+from jaxtyping import Bool
+from PIL import Image
 
+from autoassign_jax.data.images import read_header
+from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.problems import printable
 from autoassign_jax.files import atomic_path, write_text
+from autoassign_jax.inference.detector import Detector
 from autoassign_jax.structures import Prediction
 
+LabelFormat = Literal["coco", "yolo", "voc"]
+
+_PLAIN_SUFFIXES = {"JPEG": (".jpg", ".jpeg"), "PNG": (".png",)}
+_LOSSLESS_SUFFIXES = (".png", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+_JPEG_QUALITY = 95
+_PNG_DEPTH_AT = 24
+"""The byte of a PNG file that gives the bits of a channel."""
 _VOC_SHIFT = 0.5
 """Some readers count VOC's xmin and ymin from 1, and others from 0. This is half a pixel from both."""
 
 
-class Labelled(NamedTuple):
+class _Labelled(NamedTuple):
     """An image of the data set, with its boxes."""
 
     name: str
@@ -31,39 +45,47 @@ class Labelled(NamedTuple):
         return zip(self.prediction.boxes.tolist(), self.prediction.labels.tolist(), strict=True)
 
 
-class Format:
-    """Writes the labels of a data set whose images are in `image_folder`."""
+class LabelSet:
+    """Writes a data set image by image. After `close`, it is whole with the images so far."""
 
     image_folder: str
     landmarks: tuple[str, ...]
     """Files and folders that every data set of the format has."""
 
-    def __init__(self, folder: Path, names: Sequence[str], ids: Sequence[int | str]) -> None:
-        self._folder, self._ids = folder, tuple(ids)
+    def __init__(self, folder: Path, detector: Detector, wanted: Bool[np.ndarray, " classes"]) -> None:
+        """The data set has only the wanted classes."""
+        self._folder, self._classes, self._is_started = folder, np.flatnonzero(wanted), False
+        names = [detector.class_names[label] for label in self._classes]
         self._names = _distinct([printable(name).strip() or "unnamed" for name in names])
+        self._ids = tuple(detector.category_ids[label] for label in self._classes)
 
-    def start(self) -> None:
+    def add(self, stem: str, pixels: Pixels, prediction: Prediction, source: Path | None) -> None:
+        """`source` is the image's file, if it has one of its own."""
+        if not self._is_started:
+            self._start()
+            self._is_started = True
+        name = _write_image(self._folder / self.image_folder, stem, pixels, source)
+        prediction = prediction._replace(labels=np.searchsorted(self._classes, prediction.labels))
+        self._write_labels(_Labelled(name, pixels.shape[0], pixels.shape[1], prediction))
+
+    def close(self) -> None:
+        """Write what comes after the last image, of which there must be one."""
+
+    def _start(self) -> None:
         """Write what comes before the first image."""
-
-    def add(self, image: Labelled) -> None:
         raise NotImplementedError
 
-    def finish(self) -> None:
-        """Write what comes after the last image."""
-
-    def _append(self, name: str, line: str) -> None:
-        (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with (self._folder / name).open("a", encoding="utf-8", newline="\n") as file:
-            file.write(line + "\n")
+    def _write_labels(self, image: _Labelled) -> None:
+        raise NotImplementedError
 
 
-class Coco(Format):
+class Coco(LabelSet):
     """Its one file is joined at the end, from two lists that wait on the disk."""
 
     image_folder = "images"
     landmarks = (image_folder, "annotations/instances_default.json")
 
-    def start(self) -> None:
+    def _start(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         new_list = functools.partial(tempfile.TemporaryFile, "w+", dir=self._folder)
         self._lists = {"images": new_list(), "annotations": new_list()}
@@ -73,7 +95,7 @@ class Coco(Format):
         if not are_fit or len(set(self._ids)) < len(self._ids):
             self._ids = tuple(range(1, len(self._ids) + 1))
 
-    def add(self, image: Labelled) -> None:
+    def _write_labels(self, image: _Labelled) -> None:
         image_id = self._add(
             "images", {"file_name": image.name, "width": image.width, "height": image.height}
         )
@@ -82,7 +104,7 @@ class Coco(Format):
             shape = {"bbox": box, "area": round(box[2] * box[3], 2), "segmentation": [], "iscrowd": 0}
             self._add("annotations", {"image_id": image_id, "category_id": self._ids[label], **shape})
 
-    def finish(self) -> None:
+    def close(self) -> None:
         classes = zip(self._ids, self._names, strict=True)
         categories = [{"id": key, "name": name, "supercategory": ""} for key, name in classes]
         head = {"info": {"description": "Model-labelled"}, "licenses": [], "categories": categories}
@@ -103,18 +125,18 @@ class Coco(Format):
         return number
 
 
-class Yolo(Format):
+class Yolo(LabelSet):
     """CVAT needs the images two folders deep, and Label Studio classes.txt beside `images` and `labels`."""
 
     image_folder = "train/images"
     landmarks = (image_folder, "train/classes.txt", "data.yaml")
 
-    def start(self) -> None:
+    def _start(self) -> None:
         about = {"train": self.image_folder, "names": dict(enumerate(self._names))}
         write_text(self._folder / "data.yaml", "# Model-labelled\n" + yaml.safe_dump(about, sort_keys=False))
         write_text(self._folder / "train/classes.txt", "".join(f"{name}\n" for name in self._names))
 
-    def add(self, image: Labelled) -> None:
+    def _write_labels(self, image: _Labelled) -> None:
         lines = []
         for (left, top, right, bottom), label in image.objects():
             x, width = (left + right) / 2 / image.width, (right - left) / image.width
@@ -123,15 +145,17 @@ class Yolo(Format):
         write_text(self._folder / "train/labels" / f"{Path(image.name).stem}.txt", "".join(lines))
 
 
-class Voc(Format):
+class Voc(LabelSet):
     image_folder = "JPEGImages"
-    landmarks = (image_folder, "ImageSets/Main/default.txt", "labelmap.txt")
+    _LIST = "ImageSets/Main/default.txt"
+    landmarks = (image_folder, _LIST, "labelmap.txt")
 
-    def start(self) -> None:
+    def _start(self) -> None:
         lines = ["# label:color_rgb:parts:actions", *(f"{name}:::" for name in self._names)]
         write_text(self._folder / "labelmap.txt", "\n".join(lines) + "\n")
+        write_text(self._folder / self._LIST, "")
 
-    def add(self, image: Labelled) -> None:
+    def _write_labels(self, image: _Labelled) -> None:
         root, stem = ElementTree.Element("annotation"), Path(image.name).stem
         _add_elements(root, {"filename": image.name, "source": {"annotation": "Model-labelled"}})
         _add_elements(root, {"size": {"width": image.width, "height": image.height, "depth": 3}})
@@ -142,10 +166,16 @@ class Voc(Format):
             _add_elements(root, {"object": {"name": self._names[label], "difficult": 0, "bndbox": box}})
         ElementTree.indent(root)
         write_text(self._folder / "Annotations" / f"{stem}.xml", ElementTree.tostring(root, "unicode") + "\n")
-        self._append("ImageSets/Main/default.txt", stem)
+        with (self._folder / self._LIST).open("a", encoding="utf-8", newline="\n") as file:
+            file.write(stem + "\n")
 
 
-FORMATS: dict[str, type[Format]] = {"coco": Coco, "yolo": Yolo, "voc": Voc}
+FORMATS: dict[str, type[LabelSet]] = {"coco": Coco, "yolo": Yolo, "voc": Voc}
+
+
+def has_label_layout(folder: Path) -> bool:
+    """Whether a folder holds what one of the formats writes, whatever was corrected in it."""
+    return any(all((folder / name).exists() for name in kind.landmarks) for kind in FORMATS.values())
 
 
 def _add_elements(parent: ElementTree.Element, fields: dict[str, object]) -> None:
@@ -163,3 +193,32 @@ def _distinct(names: Sequence[str]) -> list[str]:
     for label, name in enumerate(names):
         seen[f"{name} ({label})" if name in seen else name] = None
     return list(seen)
+
+
+def _write_image(folder: Path, stem: str, pixels: Pixels, source: Path | None) -> str:
+    """A copy of a file that all tools read alike. Of any other, the pixels that the boxes were found in."""
+    if source and _is_plain(source):
+        name = stem + source.suffix.lower()
+        with atomic_path(folder / name) as temporary:
+            shutil.copyfile(source, temporary)
+        return name
+    is_lossless = source and source.suffix.lower() in _LOSSLESS_SUFFIXES
+    name = stem + (".png" if is_lossless else ".jpg")
+    with atomic_path(folder / name) as temporary:
+        Image.fromarray(pixels).save(temporary, quality=_JPEG_QUALITY)
+    return name
+
+
+def _is_plain(path: Path) -> bool:
+    """Whether it is an 8-bit JPEG or PNG without transparency, and needs no turning."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(_PNG_DEPTH_AT + 1)
+        image = Image.open(file, formats=list(_PLAIN_SUFFIXES))
+        return (
+            path.suffix.lower() in _PLAIN_SUFFIXES.get(image.format or "", _PLAIN_SUFFIXES["JPEG"])
+            and image.mode in ("RGB", "L")
+            and not image.has_transparency_data
+            and (image.format != "PNG" or start[_PNG_DEPTH_AT] == 8)
+            and read_header(path).orientation == 1
+        )
+    return False

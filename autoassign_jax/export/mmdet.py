@@ -7,39 +7,38 @@ from typing import Any
 
 import numpy as np
 
-from autoassign_jax.config.decode import DecodeConfig
-from autoassign_jax.config.loss import LossConfig
+from autoassign_jax.config.method import DecodeConfig, LossConfig
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.errors import require
+from autoassign_jax.inference.detector import Detector
+from autoassign_jax.mmdet.checkpoint import is_plain_pyramid
 from autoassign_jax.mmdet.names import mmdet_name, to_mmdet
 from autoassign_jax.mmdet.pth import write_pth
-from autoassign_jax.mmdet.settings import is_plain_pyramid
 from autoassign_jax.models.backbones.resnet import BOTTLENECK_DEPTHS, BOTTLENECK_EXPANSION, STAGE_STRIDES
-from autoassign_jax.models.saved import SavedModel
 
 logger = logging.getLogger(__name__)
 
 
-def export_mmdet(saved: SavedModel, path: Path, config_path: Path) -> None:
+def export_mmdet(detector: Detector, path: Path, config_path: Path) -> None:
     """Write the checkpoint, and its config both into it and as a file."""
-    config = saved.model.config.resolved()
-    state = to_mmdet(saved.model)
-    _require_expressible(config, saved.decode)
+    config = detector.model.config.resolved()
+    state = to_mmdet(detector.model)
+    _require_expressible(config, detector.decode)
     if config.center_prior != "per_class":
         logger.warning(
             "mmdetection learns a centre prior per class, so each gets a copy of the %s one.",
             config.center_prior,
         )
-    if saved.decode.voting_iou is not None:
+    if detector.decode.voting_iou is not None:
         logger.warning("mmdetection has no box voting, so its boxes will lie a little differently.")
-    for field, values in saved.model.prior._asdict().items():
+    for field, values in detector.model.prior._asdict().items():
         state[mmdet_name(f"prior_{field}", config)] = np.asarray(values)
-    settings = _settings(saved).items()
+    settings = _settings(detector).items()
     text = "".join(
         f"{name} = {pprint.pformat(value, width=100, sort_dicts=False)}\n" for name, value in settings
     )
-    classes = {"classes": saved.class_names, "category_ids": saved.category_ids}
-    meta = {"cfg": text, "dataset_meta": classes, "min_score": float(saved.min_score)}
+    classes = {"classes": detector.class_names, "category_ids": detector.category_ids}
+    meta = {"cfg": text, "dataset_meta": classes, "min_score": float(detector.min_score)}
     config_path.write_text(text, encoding="utf-8")
     write_pth(path, {"meta": meta, "state_dict": state})
 
@@ -60,23 +59,27 @@ def _require_expressible(config: ModelConfig, decode: DecodeConfig) -> None:
         require(not is_met, f"mmdetection cannot hold {obstacle}. Export the model as stablehlo or onnx.")
 
 
-def _settings(saved: SavedModel) -> dict[str, Any]:
+def _settings(detector: Detector) -> dict[str, Any]:
     """A config for inference that inherits from no other."""
     pipeline = [
         {"type": "LoadImageFromFile"},
-        {"type": "Resize", "scale": (saved.resize.long_side, saved.resize.short_side), "keep_ratio": True},
+        {
+            "type": "Resize",
+            "scale": (detector.resize.long_side, detector.resize.short_side),
+            "keep_ratio": True,
+        },
         {
             "type": "PackDetInputs",
             "meta_keys": ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor"),
         },
     ]
-    dataset = {"type": "CocoDataset", "metainfo": {"classes": saved.class_names}, "pipeline": pipeline}
-    return {"default_scope": "mmdet", "model": _model(saved), "test_dataloader": {"dataset": dataset}}
+    dataset = {"type": "CocoDataset", "metainfo": {"classes": detector.class_names}, "pipeline": pipeline}
+    return {"default_scope": "mmdet", "model": _model(detector), "test_dataloader": {"dataset": dataset}}
 
 
-def _model(saved: SavedModel) -> dict[str, Any]:
-    config = saved.model.config.resolved()
-    backbone, decode = config.backbone, saved.decode
+def _model(detector: Detector) -> dict[str, Any]:
+    config = detector.model.config.resolved()
+    backbone, decode = config.backbone, detector.decode
     group_norm = {"type": "GN", "num_groups": config.norm_groups, "eps": config.norm_epsilon}
     batch_norm = {"type": "BN", "requires_grad": False, "eps": config.norm_epsilon}
     agnostic = {"class_agnostic": True} if decode.class_agnostic else {}
@@ -89,7 +92,7 @@ def _model(saved: SavedModel) -> dict[str, Any]:
             "mean": list(backbone.pixels.mean),
             "std": list(backbone.pixels.std),
             "bgr_to_rgb": not backbone.pixels.bgr,
-            "pad_size_divisor": saved.resize.pad_multiple,
+            "pad_size_divisor": detector.resize.pad_multiple,
         },
         "backbone": {
             "type": "ResNet",

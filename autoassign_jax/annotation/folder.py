@@ -6,7 +6,6 @@ builds the pre-labels out of sight, so that nobody corrects a set that is half w
 
 import contextlib
 import hashlib
-import itertools
 import logging
 import os
 import shutil
@@ -16,13 +15,14 @@ from typing import NamedTuple
 
 import filelock
 
-from autoassign_jax.cli.predict_paths import LABELS, RESULTS, Inputs, stem_of
-from autoassign_jax.data.formats.folders import fold
+from autoassign_jax.annotation.inputs import LABELS, RESULTS, Inputs, stem_of
+from autoassign_jax.annotation.labels import LabelFormat, has_label_layout
+from autoassign_jax.data.file_names import fold
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.export.labels import LabelFormat, has_label_layout
-from autoassign_jax.files import locked, remove_temporaries, write_text
+from autoassign_jax.files import folder_suffixes, locked, remove_temporaries, write_text
 from autoassign_jax.inference.sources import PICTURE_SUFFIX, VIDEO_SUFFIX, is_drawn, suffix_of
+from autoassign_jax.remote import require_local
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,8 @@ class Plan(NamedTuple):
 
     inputs: Inputs
     settings: str
+    min_score: float
+    """What scores less is not drawn, counted or labelled."""
     pictures: bool
     labels: LabelFormat | None
 
@@ -46,7 +48,7 @@ class OutputFolder:
     def __init__(self, path: Path, plan: Plan, command: str) -> None:
         """`command` is a digest that is the same whenever the plan and the files that it reads are."""
         self.path, self.new_labels = path, path / _NEW_LABELS
-        self._plan, self._command = plan, command
+        self.plan, self._command = plan, command
 
     def is_free(self) -> bool:
         """Whether it holds nothing, or only what this very command left unfinished."""
@@ -61,12 +63,12 @@ class OutputFolder:
     def check(self, *, overwrite: bool) -> None:
         """Raise `InputError` if writing here would lose something."""
         labels = self.path / LABELS
-        if self._plan.labels and _holds_anything(labels):
+        if self.plan.labels and _holds_anything(labels):
             require(
                 has_label_layout(labels),
                 f"{labels} is no set of pre-labels, so it is never replaced. Choose another --out.",
             )
-            real, paths = labels.resolve(), self._plan.inputs.stems
+            real, paths = labels.resolve(), self.plan.inputs.stems
             require(
                 not any(Path(os.path.realpath(path)).is_relative_to(real) for path in paths),
                 f"The pre-labels would replace the images in {labels} that are given. Choose another --out.",
@@ -118,14 +120,14 @@ class OutputFolder:
         """The names of what would be replaced, other than this very command's unfinished work."""
         notes, labels, names = self._notes(), self.path / LABELS, []
         is_repeat = self._command in notes
-        if self._plan.labels and _holds_anything(labels) and not (is_repeat and _state_of(labels) in notes):
+        if self.plan.labels and _holds_anything(labels) and not (is_repeat and _state_of(labels) in notes):
             names.append(LABELS)
         if is_repeat:
             return names
         if os.path.lexists(self.path / RESULTS):
             names.append(RESULTS)
-        if self._plan.pictures:
-            stems = set(map(fold, self._plan.inputs.stems.values()))
+        if self.plan.pictures:
+            stems = set(map(fold, self.plan.inputs.stems.values()))
             drawn = (path.name for path in self.path.iterdir() if is_drawn(fold(path.name)))
             names += sorted(name for name in drawn if stem_of(stem_of(fold(name))) in stems)
         return names
@@ -134,11 +136,12 @@ class OutputFolder:
 @contextlib.contextmanager
 def claimed_folder(out: Path | None, plan: Plan, *, overwrite: bool) -> Iterator[OutputFolder]:
     """`out`, or else the first numbered folder that is free. No other command writes there meanwhile."""
+    require_local(out, "--out")
     command = _digest([plan.settings], ((path, Path(path)) for path in plan.inputs.stems))
     is_chosen = out is not None or overwrite
     path = (out or Path(_DEFAULT)).expanduser()
-    for number in itertools.count(1):
-        folder = OutputFolder(Path(f"{path}-{number}") if number > 1 else path, plan, command)
+    for suffix in [""] if is_chosen else folder_suffixes(path):
+        folder = OutputFolder(Path(f"{path}{suffix}"), plan, command)
         if not (is_chosen or folder.is_free()):
             continue
         with contextlib.ExitStack() as exits:
@@ -153,7 +156,7 @@ def claimed_folder(out: Path | None, plan: Plan, *, overwrite: bool) -> Iterator
                     continue
                 folder.check(overwrite=overwrite)
                 folder.start()
-            if number > 1:
+            if suffix:
                 logger.info("Writing into %s, since %s is taken.", folder.path, path)
             yield folder
             return

@@ -8,9 +8,9 @@ import pytest
 from PIL import ExifTags, Image
 
 from autoassign_jax import Prediction, open_dataset
+from autoassign_jax.annotation.job import ResultsFile
+from autoassign_jax.annotation.labels import FORMATS
 from autoassign_jax.data.images import read_image
-from autoassign_jax.export.labels import LabelSet
-from autoassign_jax.export.results import ResultsFile
 from tests.inference.finder import make_detector
 
 NAMES = ("no", "<b> & 猫: 1", "=1+1")
@@ -48,7 +48,9 @@ def read_by_supervision(kind, folder):
 @pytest.mark.parametrize("kind", ["coco", "yolo", "voc"])
 def test_each_format_reads_back_within_a_pixel(kind, labelled, tmp_path):
     folder = tmp_path / "out" / "labels"
-    with contextlib.closing(LabelSet(folder, kind, make_detector(NAMES, (0, "x", 7)))) as labels:
+    with contextlib.closing(
+        FORMATS[kind](folder, make_detector(NAMES, (0, "x", 7)), np.ones(3, bool))
+    ) as labels:
         for path, pixels, prediction in labelled:
             labels.add(path.stem, pixels, prediction, path)
 

@@ -11,14 +11,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from autoassign_jax.data.formats.folders import fold
+from autoassign_jax.data.file_names import fold
 from autoassign_jax.data.images import IMAGE_SUFFIXES, read_header
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.inference.sources import files_in, is_drawn, suffix_of, walk
-from autoassign_jax.inference.video import is_video, refuse_address
+from autoassign_jax.inference.sources import files_in, is_drawn, is_video, refuse_address, suffix_of, walk
 
 logger = logging.getLogger(__name__)
 
@@ -36,48 +35,54 @@ class Inputs(NamedTuple):
     images: list[str]
     videos: list[str]
     stems: dict[str, str]
+    empty: list[str]
+    """The sources that hold no image or video."""
 
 
-def find_files(sources: Sequence[str]) -> tuple[Inputs, list[str]]:
-    """The images and videos in files, folders and patterns, each once, and the sources that hold none."""
-    is_video_by_path: dict[str, bool] = {}
+def find_files(sources: Sequence[str]) -> Inputs:
+    """The images and videos in files, folders and patterns, each once. There must be at least one."""
+    images: list[str] = []
+    videos: list[str] = []
     real_folder, seen = functools.cache(os.path.realpath), set()
     empty, other_kinds = [], set()
     for source in sources:
-        name = os.path.expanduser(source)
-        if os.path.isfile(name):
-            found = {name: _is_named_video(name)}
-        else:
-            _refuse_live(name)
-            found = {}
-            for path in _without_earlier_output(name):
-                if _is_found_video(path):
-                    found[path] = True
-                elif suffix_of(path) in IMAGE_SUFFIXES:
-                    found[path] = False
-                else:
-                    other_kinds.add(suffix_of(path) or "no extension")
-        if not found:
-            empty.append(source)
-        for path in found:
-            place = real_folder(os.path.dirname(path)), os.path.basename(path)
+        is_empty = True
+        for path, kind in _files_at(os.path.expanduser(source)):
+            if kind == "other":
+                other_kinds.add(suffix_of(path) or "no extension")
+                continue
+            is_empty, place = False, (real_folder(os.path.dirname(path)), os.path.basename(path))
             if place not in seen:
                 seen.add(place)
-                is_video_by_path[path] = found[path]
+                (videos if kind == "video" else images).append(path)
+        if is_empty:
+            empty.append(source)
     if other_kinds:
         logger.info("Files of these kinds are left out: %s.", printable(", ".join(sorted(other_kinds))))
-    images = [path for path, moves in is_video_by_path.items() if not moves]
-    videos = [path for path, moves in is_video_by_path.items() if moves]
-    stems = Stems(is_video_by_path)
-    return Inputs(images, videos, {path: stems.take(stem_of(path)) for path in images + videos}), empty
+    paths = images + videos
+    require(paths, f"{nothing_in(empty)} Give images, videos, folders of them, or patterns.".lstrip())
+    stems = Stems(paths)
+    return Inputs(images, videos, {path: stems.take(stem_of(path)) for path in paths}, empty)
 
 
-def _refuse_live(source: str) -> None:
+def nothing_in(sources: Sequence[str]) -> str:
+    return f"There is no image file in or at {', '.join(map(repr, sources))}." if sources else ""
+
+
+def _files_at(source: str) -> Iterator[tuple[str, Literal["image", "video", "other"]]]:
+    if os.path.isfile(source):
+        yield source, "video" if _is_named_video(source) else "image"
+        return
     refuse_address(source)
     require(
         os.path.isdir(source) or not _CAMERA.fullmatch(source),
         f"There is no video file {source!r}, and cameras are not read. Record the camera to a file.",
     )
+    for path in _without_earlier_output(source):
+        if _is_found_video(path):
+            yield path, "video"
+        else:
+            yield path, "image" if suffix_of(path) in IMAGE_SUFFIXES else "other"
 
 
 def _is_found_video(path: str) -> bool:
