@@ -4,6 +4,7 @@ import collections
 import contextlib
 import gc
 import struct
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -126,11 +127,17 @@ def _category_ids(categories: Sequence[ClassRow], root: Path, problems: Problems
             problems.warn("repeated class name", root, f"class {own} ({category.name})", message)
     spellings: dict[str, str] = {}
     for name in ids:
-        other = spellings.setdefault(name.casefold(), name)
+        other = spellings.setdefault(_plain_spelling(name), name)
         if other != name:
             message = f"It is another class than {other!r}. If they are one, spell them alike."
-            problems.warn("class names that differ only in case", root, name, message)
+            problems.warn("class names that look alike", root, name, message)
     return ids
+
+
+def _plain_spelling(name: str) -> str:
+    """Without letter case, full-width forms, invisible characters and a full stop."""
+    visible = "".join(filter(str.isprintable, name))
+    return unicodedata.normalize("NFKC", visible).casefold().rstrip(".")
 
 
 def _pixel_corners(

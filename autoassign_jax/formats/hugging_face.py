@@ -39,8 +39,10 @@ def find_splits(files: Sequence[Path], root: Path) -> dict[str, Reader]:
 
 
 def _read(file: Path, problems: Problems) -> Iterator[Row]:
+    text = read_text(file, MAX_TABLE_BYTES, problems)
+    require(not text.startswith("["), "It is one JSON list. Write each image's object on a line of its own.")
     # Not splitlines(), which also breaks at characters that a JSON string may hold.
-    lines = io.StringIO(read_text(file, MAX_TABLE_BYTES, problems), newline=None)
+    lines = io.StringIO(text, newline=None)
     for line_number, line in enumerate(lines, 1):
         if line.strip() and not line.lstrip().startswith(("//", "#")):
             with problems.catching("bad image entry", file, f"line {line_number}"):

@@ -1,4 +1,7 @@
-"""LabelMe's JSON, a file per image, as LabelMe and X-AnyLabeling write it."""
+"""LabelMe's JSON, a file per image, as LabelMe and X-AnyLabeling write it.
+
+The image must exist as a file, since `imageData` is not read.
+"""
 
 import math
 import re

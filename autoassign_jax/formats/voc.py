@@ -1,4 +1,7 @@
-"""Pascal VOC XML, as the challenge, labelImg, CVAT, Roboflow, Label Studio and FiftyOne write it."""
+"""Pascal VOC XML, as the challenge, labelImg, CVAT, Roboflow, Label Studio and FiftyOne write it.
+
+Corners are taken as written, with no shift by one pixel, and an object's <part> is no box.
+"""
 
 import collections
 import contextlib

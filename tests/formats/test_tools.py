@@ -213,6 +213,11 @@ def test_hugging_face_class_numbers_serve_as_names_and_ids(tmp_path, objects):
     assert described(dataset) == [[("7", BOX)]] and dataset.category_ids == (7,)
 
 
+def test_a_json_list_in_place_of_json_lines_is_refused_with_the_way_out(tmp_path):
+    with pytest.raises(InputError, match="on a line of its own"):
+        opened(tmp_path, "metadata.jsonl", [{"file_name": "images/a.jpg", "objects": []}])
+
+
 def test_corners_where_sizes_belong_are_refused_until_the_format_is_given(tmp_path):
     line = {"file_name": "images/a.jpg", "objects": {"bbox": [[60, 25, 90, 45]], "category": ["cat"]}}
     with pytest.raises(InputError, match=r"look like xyxy.*--box-format"):

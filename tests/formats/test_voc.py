@@ -51,6 +51,6 @@ def test_a_voc_outline_becomes_its_box(tmp_path, outline):
     assert read(tmp_path, {"a.xml": text})[0] == [[("cat", BOX)]]
 
 
-def test_class_names_that_differ_only_in_case_are_named(tmp_path):
-    dataset = open_dataset(write_tree(tmp_path, {"a.xml": voc(name="Cat"), "b.xml": voc()}))
-    assert kinds(dataset.problems) == ["class names that differ only in case"]
+@pytest.mark.parametrize("name", ["Cat", "cat.", "\uff43\uff41\uff54", "cat\u200b"])
+def test_class_names_that_look_alike_are_named(tmp_path, name):
+    assert read(tmp_path, {"a.xml": voc(name=name), "b.xml": voc()})[1] == ["class names that look alike"]
