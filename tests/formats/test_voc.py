@@ -3,7 +3,7 @@
 import pytest
 
 from autoassign_jax import InputError, open_dataset
-from tests.formats.exports import BOX, described, kinds, read, voc, write, write_tree
+from tests.formats.exports import BOX, described, read, voc, write, write_tree
 
 CORNERS = "<bndbox><xmin>10</xmin><ymin>5</ymin><xmax>50</xmax><ymax>45</ymax></bndbox>"
 
