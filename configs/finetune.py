@@ -7,11 +7,13 @@ Expected: AP 0.60 on BCCD. docs/finetune.md says what to change for more.
 """
 
 from autoassign_jax import (
+    AUTO,
     AugmentConfig,
     BackboneConfig,
     Config,
     DataConfig,
     DecodeConfig,
+    LossConfig,
     ModelConfig,
     OptimizerConfig,
     ResizeConfig,
@@ -23,15 +25,15 @@ from autoassign_jax import (
 def get_config() -> Config:
     return Config(
         out="runs/finetune",
-        batch_size=2,
+        batch_size=AUTO,
         keep="best",
-        auto=("batch_size", "loss.force_topk"),
         model=ModelConfig(
             backbone=BackboneConfig(weights="timm/resnet18.a1_in1k", depth=18),
             channels=96,
             tower_depth=2,
             norm_groups=16,
         ),
+        loss=LossConfig(force_topk=AUTO),
         decode=DecodeConfig(iou_threshold=0.65),
         data=DataConfig(
             default="none",

@@ -7,13 +7,16 @@ Expected: see docs/finetune.md, which also explains each choice.
 """
 
 from autoassign_jax import (
+    AUTO,
     AugmentConfig,
     BackboneConfig,
     Config,
     DataConfig,
+    DecodeConfig,
     LossConfig,
     ModelConfig,
     OptimizerConfig,
+    ResizeConfig,
     RuntimeConfig,
     ScheduleConfig,
 )
@@ -22,38 +25,35 @@ from autoassign_jax import (
 def get_config() -> Config:
     return Config(
         out="runs/finetune_auto",
-        batch_size=2,
-        auto=(
-            "batch_size",
-            "data.resize.short_side",
-            "data.resize.long_side",
-            "data.canvas",
-            "data.cached_views",
-            "data.augment.vertical_flip_probability",
-            "data.augment.quarter_turn_probability",
-            "model.strides",
-            "decode.tile",
-            "decode.max_detections",
-            "decode.candidates_per_level",
-            "schedule.steps",
-        ),
+        batch_size=AUTO,
         model=ModelConfig(
             backbone=BackboneConfig(weights="facebook/dinov2-small"),
+            strides=AUTO,
             channels=96,
             tower_depth=2,
             norm_groups=16,
             initial_distance=2.0,
         ),
         loss=LossConfig(force_topk=True),
+        decode=DecodeConfig(tile=AUTO, max_detections=AUTO, candidates_per_level=AUTO),
         data=DataConfig(
             default="none",
+            canvas=AUTO,
+            cached_views=AUTO,
+            resize=ResizeConfig(short_side=AUTO, long_side=AUTO),
             augment=AugmentConfig(
-                scale_range=(0.7, 1.4), mosaic_probability=0.5, brightness=0.2, contrast=0.2, saturation=0.2
+                vertical_flip_probability=AUTO,
+                quarter_turn_probability=AUTO,
+                scale_range=(0.7, 1.4),
+                mosaic_probability=0.5,
+                brightness=0.2,
+                contrast=0.2,
+                saturation=0.2,
             ),
         ),
         optimizer=OptimizerConfig(
             name="muon", learning_rate=2.5e-3, weight_decay=0.05, clip_norm=10.0, average_decay=0.995
         ),
-        schedule=ScheduleConfig(warmup_steps=50, decay="cosine"),
+        schedule=ScheduleConfig(epochs=AUTO, warmup_steps=50, decay="cosine"),
         runtime=RuntimeConfig(evaluations=1, checkpoint_minutes=2, log_every=5),
     )

@@ -7,16 +7,26 @@ Cost: 12 epochs, and at least 1,500 steps, of the full-size ResNet-50 detector. 
 Expected: not measured, since neither a GPU nor the published checkpoint was within reach.
 """
 
-from autoassign_jax import AugmentConfig, Config, DataConfig, OptimizerConfig, RuntimeConfig, ScheduleConfig
+from autoassign_jax import (
+    AUTO,
+    AugmentConfig,
+    Config,
+    DataConfig,
+    LossConfig,
+    OptimizerConfig,
+    RuntimeConfig,
+    ScheduleConfig,
+)
 
 
 def get_config() -> Config:
     return Config(
         out="runs/finetune_coco",
         init_from="coco",
-        batch_size=8,
+        batch_size=AUTO,
+        min_images_per_step=8,
         keep="best",
-        auto=("batch_size", "loss.force_topk"),
+        loss=LossConfig(force_topk=AUTO),
         data=DataConfig(
             default="none",
             max_shapes=2,

@@ -1,11 +1,18 @@
 """Settings for every test: two CPU devices, quick compilation, no cloud probes, no user cache."""
 
+import atexit
 import dataclasses
 import os
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 os.environ["NO_GCE_CHECK"] = "true"
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # one for all workers, and the processes that they start
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax
 import pytest

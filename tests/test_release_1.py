@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from autoassign_jax.training.checkpoints import Checkpoints
+from tests.training.runs import arrays_at
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +47,7 @@ def test_a_program_with_every_name_and_flag_gives_its_numbers(python, tmp_path):
 @pytest.mark.parametrize("name", ["quickstart", "finetune"])
 def test_an_unfinished_run_resumes_with_the_command_that_started_it(python, tmp_path, name):
     run = shutil.copytree(RELEASE / name, tmp_path / name)
-    stopped = Checkpoints(run / "checkpoints", keep=2).newest().arrays
+    stopped = arrays_at(4, run)
     flags = json.loads((RELEASE / "commands.json").read_text())[name].split()
     assert "checkpoint of step 4" in python("-m", "autoassign_jax", "train", *flags, "--out", name)
 

@@ -1,6 +1,5 @@
 """`autoassign train`."""
 
-import argparse
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import tyro
 
-from autoassign_jax.config.files import load_config
+from autoassign_jax.config.fields import AUTO, auto_fields, may_be_auto, without_auto
 from autoassign_jax.config.records import functions_of, with_fields
-from autoassign_jax.config.stored import RUN_RECORD, read_run_record, stored_config
 from autoassign_jax.config.training import Config
 from autoassign_jax.errors import require
 from autoassign_jax.remote import Place, place
+from autoassign_jax.training.config_files import load_config, stored_config
 
 if TYPE_CHECKING:
     from autoassign_jax.training.opening import IfTaken
@@ -53,9 +52,25 @@ Size and memory
                            Gradient accumulation: the images that a device works on at once
   --runtime.remat          Gradient checkpointing
 
-Every field of the config has a flag. --help-all lists them, with the defaults of --config."""
+Every field of the config has a flag. --help-all lists them, with the defaults of --config.
+Those that the data can decide also take the value auto."""
+_PROGRAM = "autoassign train"
 _OF_ONE_LAUNCH = ("runtime.coordinator", "runtime.num_processes", "runtime.process_id")
-_SHORT_FORMS = {"--data": "--data.path", "--images": "--data.images", "--steps": "--schedule.steps"}
+_SHORT_FORMS = {
+    "--data": "--data.path",
+    "--images": "--data.images",
+    "--steps": "--schedule.steps",
+    "--help-all": "--help",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Start:
+    """The flags that say which config the others change."""
+
+    config: str | None = None
+    backbone: str | None = None
+    resume: str | None = None
 
 
 def main(argv: Sequence[str]) -> int:
@@ -65,9 +80,9 @@ def main(argv: Sequence[str]) -> int:
         return 0
     config = parse_config(argv)
 
-    from autoassign_jax.training.collectives import is_leader
+    from autoassign_jax.training.hosts import is_leader
     from autoassign_jax.training.loop import train
-    from autoassign_jax.training.outputs import PICTURE
+    from autoassign_jax.viz.report import PICTURE
 
     result = train(config, if_taken=_if_taken(_given(argv)))
     if is_leader():
@@ -81,39 +96,62 @@ def main(argv: Sequence[str]) -> int:
 
 def parse_config(argv: Sequence[str]) -> Config:
     """The config that a command line describes."""
-    parser = argparse.ArgumentParser(prog="autoassign train", add_help=False, allow_abbrev=False)
-    for name in ("--config", "--backbone", "--resume"):
-        parser.add_argument(name)
-    first, rest = parser.parse_known_args(argv)
+    start, rest = tyro.cli(
+        tyro.conf.DisallowNone[_Start], args=argv, prog=_PROGRAM, add_help=False, return_unknown_args=True
+    )
     parts = [argument.partition("=") for argument in rest]
-    flags = [
-        (_SHORT_FORMS | {"--help-all": "--help"}).get(name, name) + equals + value
-        for name, equals, value in parts
-    ]
+    flags = [_SHORT_FORMS.get(name, name) + equals + value for name, equals, value in parts]
     given = _given(flags)
-    config = _starting_config(first.config, first.resume, given)
+    config = _starting_config(start, given)
     if "schedule.epochs" in given:  # nothing in the config may overrule the flag
         config = with_fields(
             config, {"schedule.steps": None, "schedule.min_steps": 1, "schedule.max_steps": None}
         )
-        given.add("schedule.steps")
-    if first.backbone is not None:
-        weights = None if first.backbone.lower() == "none" else first.backbone
+    if start.backbone is not None:
+        weights = None if start.backbone.lower() == "none" else start.backbone
         derived: dict[str, Any] = dict.fromkeys(("depth", "width", "style", "build")) if weights else {}
         backbone = dataclasses.replace(config.model.backbone, weights=weights, **derived)
         config = with_fields(config, {"model.backbone": backbone})
-    functions = functions_of(config)  # they have no flags, and tyro would take a dataclass for a section
-    plain = with_fields(config, dict.fromkeys(functions))
-    parsed = tyro.cli(
-        Config, default=plain, args=flags, prog="autoassign train", description="Every field of the config."
-    )
-    return with_fields(parsed, functions | {"auto": [name for name in parsed.auto if name not in given]})
+    return _with_flags(config, flags)
+
+
+def _with_flags(config: Config, flags: list[str]) -> Config:
+    """tyro sees plain values alone. Functions have no flags, and "auto" is of none of the fields' types."""
+    flags, made_auto = _without_auto_flags(flags)
+    still_auto = [name for name in auto_fields(config) if name not in _given(flags)]
+    functions = functions_of(config)
+    plain = without_auto(with_fields(config, dict.fromkeys(functions)))
+    description = f'Every field of the config. Whatever is shown, these are "auto": {", ".join(still_auto)}.'
+    parsed = tyro.cli(Config, default=plain, args=flags, prog=_PROGRAM, description=description)
+    return with_fields(parsed, functions | dict.fromkeys(still_auto + made_auto, AUTO))
+
+
+def _without_auto_flags(flags: list[str]) -> tuple[list[str], list[str]]:
+    """The other flags, and the fields that `--NAME auto` or `--NAME=auto` leaves to the data."""
+    others, names = [], []
+    words = iter(zip(flags, [*flags[1:], ""], strict=False))
+    for flag, following in words:
+        name, equals, value = flag.partition("=")
+        if (
+            (value if equals else following) == AUTO
+            and name.startswith("--")
+            and may_be_auto(Config, _field(name))
+        ):
+            names.append(_field(name))
+            if not equals:
+                next(words)
+        else:
+            others.append(flag)
+    return others, names
 
 
 def _given(flags: Sequence[str]) -> set[str]:
     """The dotted names that the flags set."""
-    names = (flag.partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--"))
-    return {name.removeprefix("__").replace(".no_", ".") for name in names}
+    return {_field(flag.partition("=")[0]) for flag in flags if flag.startswith("--")}
+
+
+def _field(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_").replace(".no_", ".")
 
 
 def _if_taken(given: set[str]) -> "IfTaken":
@@ -122,16 +160,16 @@ def _if_taken(given: set[str]) -> "IfTaken":
     return "refuse" if "out" in given else "new_folder"
 
 
-def _starting_config(source: str | None, resume: str | None, given: set[str]) -> Config:
+def _starting_config(start: _Start, given: set[str]) -> Config:
     """The config before the flags, whose fields are `given`, change it."""
-    if resume is not None:
+    if start.resume is not None:
         require(
             "out" not in given,
             "--resume goes on in the run's own folder. Leave out --out, or use --init-from.",
         )
-        return _resumed(place(resume), load_config(source) if source else None)
-    if source or "data.path" in given:
-        return load_config(source or DEFAULT_CONFIG)
+        return _resumed(place(start.resume), load_config(start.config) if start.config else None)
+    if start.config or "data.path" in given:
+        return load_config(start.config or DEFAULT_CONFIG)
     require(
         "help" in given,
         "Give your data with --data PATH, or a config: --config FILE, or --config quickstart.",
@@ -141,9 +179,12 @@ def _starting_config(source: str | None, resume: str | None, given: set[str]) ->
 
 def _resumed(folder: Place, code: Config | None) -> Config:
     """The run's stored config. Its relative paths start from where the run began, if they are still there."""
-    path = folder / RUN_RECORD
-    require(path.exists(), f"{folder} holds no run to resume: there is no {RUN_RECORD}. Give a run's --out.")
-    config, began_in = stored_config(path, code), Path(read_run_record(path).get("working_directory", ""))
+    from autoassign_jax.training.store import RECORD, read_record
+
+    path = folder / RECORD
+    require(path.exists(), f"{folder} holds no run to resume: there is no {RECORD}. Give a run's --out.")
+    config = stored_config(path, code)
+    began_in = Path(read_record(path).working_directory)
     places = {"data.path": config.data.path, "data.images": config.data.images}
     found = {name: began_in / path for name, path in places.items() if path and (began_in / path).exists()}
     return with_fields(config, {"out": folder, **found, **dict.fromkeys(_OF_ONE_LAUNCH)})

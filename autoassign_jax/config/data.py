@@ -63,8 +63,8 @@ class AugmentConfig(Validated):
     Attributes:
         transform: A function of your own, `transform(image, boxes, labels, rng) -> (image, boxes, labels)`.
             It runs first, on the image at its original size.
-        flip_probability: The chance of a left-right flip. None makes it 0.5 if the training set shows that a
-            mirror changes no label, and else 0.
+        flip_probability: The chance of a left-right flip. "auto" makes it 0.5 if the training set shows that
+            a mirror changes no label, and else 0.
         vertical_flip_probability: The chance of a top-bottom flip, for scenes that have no up and down.
         quarter_turn_probability: The chance of a turn by 90 degrees, to the left or to the right.
         mosaic_probability: The chance that a training image is a mosaic of crops of four images.
@@ -82,7 +82,7 @@ class AugmentConfig(Validated):
     _prefix = "data.augment."
 
     transform: Callable[..., Any] | None = None
-    flip_probability: OrAuto[float | None] = between(None, 0, 1)
+    flip_probability: OrAuto[float] = between(AUTO, 0, 1)
     vertical_flip_probability: OrAuto[float] = between(0.0, 0, 1)
     quarter_turn_probability: OrAuto[float] = between(0.0, 0, 1)
     mosaic_probability: float = between(0.0, 0, 1)

@@ -84,7 +84,7 @@ def auto_fields(config: Any, prefix: str = "") -> list[str]:
 
 def without_auto(config: T) -> T:
     """For use without a data set: each field that is "auto" gets its default, or 0 if that is "auto" too."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for field in dataclasses.fields(config):  # type: ignore[arg-type]
         value = getattr(config, field.name)
         if isinstance(value, Validated) and auto_fields(value):
@@ -92,6 +92,13 @@ def without_auto(config: T) -> T:
         elif _is_auto(config, field):
             changes[field.name] = 0 if field.default == AUTO else field.default
     return dataclasses.replace(config, **changes) if changes else config  # type: ignore[type-var]
+
+
+def may_be_auto(kind: Any, name: str) -> bool:
+    """Whether the field of this dotted name in the config class `kind` accepts "auto"."""
+    for part in name.split("."):
+        kind = getattr(kind, "__annotations__", {}).get(part)
+    return typing.get_origin(kind) is Annotated
 
 
 def _is_auto(config: Any, field: dataclasses.Field[Any]) -> bool:

@@ -46,6 +46,18 @@ def flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, value
 
 
+def nested(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    record: dict[str, Any] = {}
+    for path, value in fields.items():
+        *sections, name = path.split(".")
+        inner = record
+        for section in sections:
+            inner = inner.setdefault(section, {})
+        inner[name] = value
+    return record
+
+
 def functions_of(config: Any, prefix: str = "") -> dict[str, Any]:
     """The callables of a config, by their dotted names."""
     found = {}
@@ -59,12 +71,12 @@ def functions_of(config: Any, prefix: str = "") -> dict[str, Any]:
 
 def with_fields(config: T, values: Mapping[str, Any]) -> T:
     """A copy of `config` with the fields of these dotted names replaced."""
-    changes, nested = {}, dict[str, dict[str, Any]]()
+    changes, sections = {}, dict[str, dict[str, Any]]()
     for path, value in values.items():
         name, _, rest = path.partition(".")
         if rest:
-            nested.setdefault(name, {})[rest] = value
+            sections.setdefault(name, {})[rest] = value
         else:
             changes[name] = value
-    changes |= {name: with_fields(getattr(config, name), inner) for name, inner in nested.items()}
+    changes |= {name: with_fields(getattr(config, name), inner) for name, inner in sections.items()}
     return dataclasses.replace(config, **changes)  # type: ignore[type-var]

@@ -18,6 +18,17 @@ from autoassign_jax.config.method import DecodeConfig, LossConfig
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.errors import require
 
+CODE_FIELDS = (
+    "model.backbone.build",
+    "loss.method",
+    "loss.positive_term",
+    "loss.negative_term",
+    "loss.box_loss",
+    "data.augment.transform",
+    "optimizer.build",
+)
+"""The fields of a `Config` that hold functions."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Validated):
@@ -59,7 +70,8 @@ class ScheduleConfig(Validated):
     """How long training lasts, and the learning rate schedule.
 
     Attributes:
-        epochs: The number of passes over the training set.
+        epochs: The number of passes over the training set. "auto" lets the size of the set decide `steps`,
+            unless they are given.
         steps: Train for so many steps instead, with the warm-up and the drops rescaled.
         min_steps: A small data set gets more epochs, to reach this many steps.
         max_steps: A large data set gets fewer epochs, to stay within this many steps.
@@ -155,17 +167,18 @@ class RuntimeConfig(Validated):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(Validated):
-    """Everything that defines a training run. The model and its training default to the reference recipe's.
+    """Everything that defines a training run. The model and its training default to mmdetection's.
+
+    Some fields may be "auto", which leaves them to the data: see `resolve`.
 
     Attributes:
         out: The run folder.
         seed: It decides the initial weights, the order of the images and the augmentation.
-        batch_size: The images in one step, over all devices.
+        batch_size: The images in one step, over all devices. The learning rate does not follow it. "auto" is
+            the least multiple of the devices from `min_images_per_step` up.
+        min_images_per_step: The least that an automatic batch size may be.
         init_from: A trained detector to fine-tune: a run folder, a saved model or an mmdetection .pth.
         keep: Which weights become the saved model: the last, or those with the best validation AP.
-        auto: The dotted names of fields that `train` chooses from the data, if they are left at their
-            defaults. `batch_size` is only rounded up to a multiple of the devices. A run stores its
-            choices, and resumes with them.
         model: The network.
         loss: The training method.
         decode: How the network's outputs become detections.
@@ -183,9 +196,9 @@ class Config(Validated):
     out: str = non_empty("runs/autoassign")
     seed: int = between(0, 0, 2**31 - 1)
     batch_size: OrAuto[int] = positive(16)
+    min_images_per_step: int = positive(2)
     init_from: str | None = non_empty(None)
     keep: Literal["last", "best"] = "last"
-    auto: tuple[str, ...] = ()
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     decode: DecodeConfig = DecodeConfig()

@@ -1,16 +1,294 @@
-"""Choosing the fields of a config that are "auto" from the training set."""
+"""Choosing the fields of a config that are "auto" from the training set. docs/finetune.md has the rules.
 
-import jax
+Each rule sees the config as the rules before it, and the user's own values, have left it.
+"""
 
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from autoassign_jax.config.fields import AUTO, auto_fields, without_auto
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.config.training import Config
-from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.data.recipe import Recipe
+from autoassign_jax.data.checks import BoxTable, training_subset
+from autoassign_jax.data.dataset import Dataset, areas, has_targets, is_target, with_classes
+from autoassign_jax.data.plan import cached_sides, canvas_side
+from autoassign_jax.data.resize import scale_in_prediction
+from autoassign_jax.data.symmetry import Symmetry
+from autoassign_jax.errors import require
+
+logger = logging.getLogger(__name__)
+
+SMALL, LARGE = 0.25, 0.95
+"""The quantiles of the boxes' sides that stand for the small and the large objects."""
+WANTED_SIDE, WANTED_TILED_SIDE = 36, 26
+"""The pixels that a small object should have for the network. Tiles cost more, and get fewer."""
+LONG_SIDES = (320, 832)
+"""The range of an image's longer side for the network. An image that needs more is cut into tiles."""
+MAX_ENLARGEMENT, MAX_TILE_ENLARGEMENT = 2.0, 1.5
+TILE_INPUT = 576
+SIZE_MULTIPLE = 64
+CANVAS = 384
+TINY_SIDE, HUGE_SIDE = 14, 288
+"""Small objects under the first get a level of stride 4, and large ones over the second one of 64."""
+FLIP_PROBABILITY = 0.5
+TOKEN_PIXELS = 16 * 16
+"""Work and memory are counted in tokens, which are cells of the network's input."""
+DETECTIONS_PER_OBJECT, CANDIDATES_PER_DETECTION = 1.5, 5
+STEPS, STEPS_SET_TOKENS = 1100, 300_000
+"""The steps for a set of up to so many tokens. A larger set gets more, by the square root of its size."""
+VIEW_TOKENS_PER_STEP, MAX_VIEWS = 400, 16
+CACHE_FILL = 0.9
+"""The share of the cache that is planned for. The zooms of the views are random, and so is their size."""
+
+_FLIP = "data.augment.flip_probability"
+_TURNS = "data.augment.vertical_flip_probability", "data.augment.quarter_turn_probability"
+_SIDES = "data.resize.short_side", "data.resize.long_side"
+_CACHED_VIEWS = "data.cached_views"
+
+
+class _Choice(NamedTuple):
+    values: dict[str, Any]
+    reason: str
 
 
 def resolve(config: Config, dataset: Dataset) -> Config:
-    """The config with the settings that `train` would choose for this training set."""
-    recipe = Recipe(config)
-    recipe.fit_to_devices(jax.device_count())
-    recipe.fit_to_data(dataset)
-    recipe.log()
-    return recipe.config
+    """The config with the values that `train` would choose for its "auto" fields on this training set.
+
+    Each choice is logged with its reason. `data.cached_views` alone stays "auto", since it depends on the
+    width of the backbone, which `train` knows once it has the weights.
+
+    Args:
+        config: Any config. The fields that have a value keep it.
+        dataset: The training images.
+
+    Returns:
+        A config that `train`, `batches` and `build_model` take as it is.
+
+    Example:
+        >>> config = resolve(load_config("finetune_auto"), generate_scenes(8, seed=0))
+        >>> config.model.strides, config.schedule.steps
+        ((8, 16, 32), 1100)
+    """
+    require(isinstance(config, Config), f"resolve takes a whole Config, not a {type(config).__name__}.")
+    require(isinstance(dataset, Dataset), f"resolve takes a Dataset, not a {type(dataset).__name__}.")
+    undecided = set(open_fields(config)) - {_CACHED_VIEWS}
+    if not undecided:
+        return config
+    if not undecided.issuperset(_SIDES):  # the sides and the tiles only make sense together
+        undecided -= {*_SIDES, "decode.tile"}
+    resolved, made = without_auto(config), []
+
+    def apply(choice: _Choice) -> None:
+        nonlocal resolved
+        values = {name: value for name, value in choice.values.items() if name in undecided}
+        if values:
+            resolved = with_fields(resolved, values)
+            made.append(choice._replace(values=values))
+
+    if "batch_size" in undecided:
+        apply(_batch_size(resolved))
+    train = _training_images(dataset, config)
+    if has_targets(train):  # the checks refuse any other set, and say why
+        profile = _Profile.of(train)
+        for rule in (_tiles, _size, _crop, _strides, _detections, _steps):
+            for choice in rule(resolved, profile):
+                apply(choice)
+        for choice in (*_points_for_tiny_boxes(resolved, train, undecided), *_mirrors(train, undecided)):
+            apply(choice)
+    _log("this data set", made)
+    return with_fields(resolved, {_CACHED_VIEWS: config.data.cached_views})
+
+
+def resolve_cache(config: Config, train: Dataset, feature_bytes: int) -> Config:
+    """Choose `data.cached_views`, for a backbone whose frozen features take so many bytes a token."""
+    is_open, config = config.data.cached_views == AUTO, without_auto(config)
+    if not (is_open and feature_bytes):
+        return config
+    sizes = np.array([(sample.height, sample.width) for sample in train])
+    seen, crop = sizes * _scales(config, sizes)[:, None], canvas_side(config.data, config.decode.tile)
+    zooms = np.geomspace(*config.data.augment.scale_range, 9)
+    tokens = np.mean([cached_sides(seen * zoom, crop).prod(axis=1).sum() for zoom in zooms]) / TOKEN_PIXELS
+    gib = tokens * (feature_bytes + 3 * TOKEN_PIXELS) / 2**30
+
+    schedule, steps_per_epoch = config.schedule, math.ceil(len(train) / config.batch_size)
+    steps = schedule.steps or schedule.within_limits(schedule.epochs * steps_per_epoch)
+    wanted = round(VIEW_TOKENS_PER_STEP * steps / tokens)
+    views = min(max(wanted, 1), MAX_VIEWS, int(CACHE_FILL * config.data.cache_gib / gib))
+    if views:
+        reason = (
+            f"A frozen DINOv2 keeps its features for so many copies of each image: {views * gib:.1f} GiB."
+        )
+    else:
+        reason = f"The features would take {gib:.1f} GiB, too much for --data.cache-gib, so none are kept."
+    _log("this backbone", [_Choice({_CACHED_VIEWS: views}, reason)])
+    return with_fields(config, {_CACHED_VIEWS: views})
+
+
+def open_fields(config: Config) -> list[str]:
+    """The fields that are left to the data. With the epochs, it decides the steps, unless they are given."""
+    implies_steps = config.schedule.epochs == AUTO and config.schedule.steps is None
+    return auto_fields(config) + ["schedule.steps"] * implies_steps
+
+
+def _training_images(dataset: Dataset, config: Config) -> Dataset:
+    data = config.data
+    dataset = with_classes(dataset, data.classes) if data.classes else dataset
+    first = dataset[: data.max_train_images]
+    large = first.select(at for at, x in enumerate(first) if min(x.height, x.width) >= data.min_image_size)
+    return training_subset(large, data, []) if has_targets(large) else large
+
+
+@dataclasses.dataclass(frozen=True)
+class _Profile:
+    """The few figures about a training set that the rules need, in pixels of the original images."""
+
+    image_sizes: Int[np.ndarray, "images 2"]
+    box_counts: Int[np.ndarray, " images"]
+    box_sides: Float[np.ndarray, " boxes"]
+    """The square root of each box's area."""
+    weights: Float[np.ndarray, " boxes"]
+    """They make every class count alike, as it does in mAP."""
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        sizes = np.array([(sample.height, sample.width) for sample in dataset])
+        kept = [(sample, is_target(sample)) for sample in dataset]
+        boxes = np.concatenate([sample.boxes[keep] for sample, keep in kept])
+        labels = np.concatenate([sample.labels[keep] for sample, keep in kept])
+        sides = np.sqrt(areas(boxes))
+        return cls(sizes, np.array([keep.sum() for _, keep in kept]), sides, 1 / np.bincount(labels)[labels])
+
+    def quantile(self, values: Float[np.ndarray, " boxes"], share: float) -> float:
+        """The value that `share` of the boxes stay under."""
+        return float(np.quantile(values, share, weights=self.weights, method="inverted_cdf"))
+
+
+def _batch_size(config: Config) -> _Choice:
+    import jax  # check-data does without it, and so takes no accelerator's memory
+
+    devices = jax.device_count()
+    size = devices * math.ceil(config.min_images_per_step / devices)
+    return _Choice({"batch_size": size}, "It is the least that gives each device its share of a batch.")
+
+
+def _tiles(config: Config, profile: _Profile) -> Iterator[_Choice]:
+    side, share = _wanted_side(profile)
+    if side > LONG_SIDES[1]:
+        small = profile.quantile(profile.box_sides, SMALL)
+        tile = 8 * round(TILE_INPUT / min(WANTED_TILED_SIDE / small, MAX_TILE_ENLARGEMENT) / 8)
+        yield _Choice(
+            {"decode.tile": tile},
+            f"The small objects are {small:.0f} pixels across, and {share:.1%} of their image. They "
+            f"would vanish in a shrunken image. In a tile they get {small * TILE_INPUT / tile:.0f}.",
+        )
+
+
+def _size(config: Config, profile: _Profile) -> Iterator[_Choice]:
+    if config.decode.tile:
+        yield _Choice(dict.fromkeys(_SIDES, TILE_INPUT), "It is the size at which the network sees a tile.")
+        return
+    side, share = _wanted_side(profile)
+    side = min(side, LONG_SIDES[1])
+    reason = f"The small objects, at {share:.1%} of the longer side, then get {share * side:.0f} pixels."
+    yield _Choice(dict.fromkeys(_SIDES, side), reason)
+
+
+def _wanted_side(profile: _Profile) -> tuple[int, float]:
+    """The longer side at which the small objects are large enough, and their share of that side."""
+    longer_sides = profile.image_sizes.max(axis=1)
+    share = profile.quantile(profile.box_sides / longer_sides.repeat(profile.box_counts), SMALL)
+    side = min(WANTED_SIDE / share, MAX_ENLARGEMENT * np.median(longer_sides))
+    return _rounded(max(side, LONG_SIDES[0])), share
+
+
+def _crop(config: Config, profile: _Profile) -> Iterator[_Choice]:
+    shorter = np.median(profile.image_sizes.min(axis=1) * _scales(config, profile.image_sizes))
+    side = min(CANVAS, max(_rounded(shorter), 2 * SIZE_MULTIPLE))
+    yield _Choice({"data.canvas": side}, "Training crops have this side, which the images can fill.")
+
+
+def _strides(config: Config, profile: _Profile) -> Iterator[_Choice]:
+    if config.init_from is not None:  # a trained detector keeps its own
+        return
+    sides = profile.box_sides * _scales(config, profile.image_sizes).repeat(profile.box_counts)
+    small, large = profile.quantile(sides, SMALL), profile.quantile(sides, LARGE)
+    strides = (4,) * (small < TINY_SIDE) + (8, 16, 32) + (64,) * (large > HUGE_SIDE)
+    reason = f"For the network, most objects are between {small:.0f} and {large:.0f} pixels across."
+    yield _Choice({"model.strides": strides}, reason)
+
+
+def _detections(config: Config, profile: _Profile) -> Iterator[_Choice]:
+    most = int(profile.box_counts.max())
+    cap = 100 * max(1, math.ceil(DETECTIONS_PER_OBJECT * most / 100))
+    candidates = max(config.decode.candidates_per_level, CANDIDATES_PER_DETECTION * cap)
+    values = {"decode.max_detections": cap, "decode.candidates_per_level": candidates}
+    yield _Choice(values, f"The fullest training image has {most:,} objects.")
+
+
+def _steps(config: Config, profile: _Profile) -> Iterator[_Choice]:
+    pixels = (profile.image_sizes.prod(axis=1) * _scales(config, profile.image_sizes) ** 2).sum()
+    steps = 100 * round(STEPS * math.sqrt(max(pixels / TOKEN_PIXELS / STEPS_SET_TOKENS, 1)) / 100)
+    steps = config.schedule.within_limits(steps)
+    side = canvas_side(config.data, config.decode.tile) or config.data.resize.long_side
+    epochs = steps * config.batch_size * side**2 / pixels
+    yield _Choice({"schedule.steps": steps}, f"That is about {epochs:.1f} epochs.")
+
+
+def _points_for_tiny_boxes(config: Config, train: Dataset, undecided: set[str]) -> Iterator[_Choice]:
+    if "loss.force_topk" not in undecided:
+        return
+    tiny = BoxTable.of(train, config.data.resize).is_too_small(config.model.strides[0]).sum()
+    if tiny:
+        yield _Choice(
+            {"loss.force_topk": True}, f"{tiny:,} boxes are too small to hold a point of their own."
+        )
+
+
+def _mirrors(train: Dataset, undecided: set[str]) -> Iterator[_Choice]:
+    """The flips and turns that leave the labels true."""
+    if undecided.isdisjoint([_FLIP, *_TURNS]):  # this rule alone reads pixels
+        return
+    symmetry = Symmetry(train)
+    if _FLIP in undecided:
+        yield _unless(symmetry.against_mirrors, [_FLIP], "Mirrored")
+    if not undecided.isdisjoint(_TURNS):
+        yield _unless(symmetry.against_turns, _TURNS, "Turned")
+
+
+def _unless(objection: str | None, names: Sequence[str], verb: str) -> _Choice:
+    if objection:
+        return _Choice(dict.fromkeys(names, 0.0), objection)
+    reason = f"{verb}, the objects of each class look like others of that class."
+    return _Choice(dict.fromkeys(names, FLIP_PROBABILITY), reason)
+
+
+def _scales(config: Config, sizes: Int[np.ndarray, "images 2"]) -> Float[np.ndarray, " images"]:
+    """By how much each image is enlarged for the network."""
+    resize, tile = config.data.resize, config.decode.tile
+    return np.array([scale_in_prediction(size, resize, tile) for size in sizes.tolist()])
+
+
+def _log(subject: str, choices: list[_Choice]) -> None:
+    lines = [f"Chosen for {subject}. A flag overrides each:"]
+    for values, reason in choices:
+        lines += [f"  {' '.join(_flag(*item) for item in values.items())}", f"      {reason}"]
+    if choices:
+        logger.info("%s", "\n".join(lines))
+
+
+def _rounded(side: float) -> int:
+    return SIZE_MULTIPLE * round(side / SIZE_MULTIPLE)
+
+
+def _flag(name: str, value: Any) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    if value is True:
+        return flag
+    words = map(str, value) if isinstance(value, tuple) else [str(value)]
+    return " ".join([flag, *words])

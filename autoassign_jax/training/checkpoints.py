@@ -1,6 +1,6 @@
-"""Checkpoints: written by Orbax in the background, whole or not at all, and checked when they are read.
+"""Checkpoints: written in the background, whole or not at all, and checked when they are read.
 
-They hold NumPy arrays, so one opens on any number of devices. Only the leader touches them.
+They hold NumPy arrays, so one opens on any number of devices.
 """
 
 import concurrent.futures
@@ -9,24 +9,22 @@ import dataclasses
 import hashlib
 import json
 import logging
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-
 from autoassign_jax.errors import InputError, TrainingError, require
 from autoassign_jax.models.tensors import Tensors
-from autoassign_jax.remote import Place, local_copy
-from autoassign_jax.training.checkpoint_folders import folders_in
-from autoassign_jax.training.orbax_log import quiet_orbax
-
-with quiet_orbax():
-    import orbax.checkpoint as ocp
+from autoassign_jax.remote import Place, copy_file, copy_folder, files_under, local_copy
+from autoassign_jax.training.orbax_manager import restore_arrays, save_step
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_COMMIT = "commit_success.txt"
+"""Orbax's name for the file that marks a checkpoint as whole."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,21 +48,21 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    """The folder of a run's checkpoints, one per step number. It keeps the last few, and the best."""
+    """The checkpoints of a run, one folder for each step number."""
 
-    def __init__(self, folder: Place, *, keep: int) -> None:
-        self.folder, self._keep = folder.absolute() if isinstance(folder, Path) else folder, keep
-        self._folders = folders_in(self.folder)
+    def __init__(self, folder: Place) -> None:
+        self.folder = folder
+        self._storage = _OnDisk(folder.absolute()) if isinstance(folder, Path) else _InBucket(folder)
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
         self._pending: concurrent.futures.Future[None] | None = None
 
     def steps(self) -> list[int]:
-        return self._folders.steps()
+        return self._storage.steps()
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        """Start writing, once the previous checkpoint is complete."""
+    def save(self, checkpoint: Checkpoint, *, keep: int) -> None:
+        """Start writing, once the previous checkpoint is complete. The last `keep` stay, and the best."""
         self.wait()
-        self._pending = self._writer.submit(self._write, checkpoint)
+        self._pending = self._writer.submit(self._write, checkpoint, keep)
 
     def wait(self) -> None:
         """Return when all that was saved is on disk. Raises `TrainingError` if it could not be written."""
@@ -77,26 +75,32 @@ class Checkpoints:
             self.wait()
 
     def newest(self) -> Checkpoint | None:
-        """The last checkpoint that is intact, with damaged later ones set aside. None if there are none."""
+        """The last checkpoint that is intact."""
         self.wait()
-        steps = self.steps()
-        if not steps:
-            return None
-        found = next(filter(None, map(self.read, reversed(steps))), None)
-        if found is None:  # the cause may be a passing one, and starting again would overwrite the run
+        return next(filter(None, map(self.read, reversed(self.steps()))), None)
+
+    def resume(self) -> Checkpoint | None:
+        """`newest`, with damaged later ones set aside to make room. None if there are no checkpoints."""
+        found, steps = self.newest(), self.steps()
+        if found is None and steps:  # the cause may pass, and starting again would overwrite the run
             raise TrainingError(
                 f"No checkpoint in {self.folder} can be read. Restore them from a copy, or choose another "
                 "--out. With --init-from, a new run starts from this one's saved model."
             )
-        for step in steps[steps.index(found.progress.step) + 1 :]:
-            self._folders.set_aside(step)
+        for step in steps:
+            if found and step > found.progress.step:
+                self._storage.set_aside(step)
         return found
 
     def read(self, step: int) -> Checkpoint | None:
         """The checkpoint of `step`. A damaged one is reported, and gives None."""
         with local_copy(self.folder / str(step)) as path:  # a failed download is no damage
             try:
-                return _read(path)
+                record = _read_record(path)
+                arrays = restore_arrays(path.parent, step)
+                if _checksum(record["progress"], arrays) != record["sha256"]:
+                    raise ValueError("its contents do not match their checksum")
+                return Checkpoint(Progress(**record["progress"]), arrays)
             except (InputError, MemoryError, PermissionError):
                 raise
             except Exception as error:  # Orbax, TensorStore and JSON each have their own
@@ -104,90 +108,106 @@ class Checkpoints:
                 logger.warning("The checkpoint %s is damaged, and is passed over: %s", shown, _cause(error))
                 return None
 
-    def _write(self, checkpoint: Checkpoint) -> None:
-        progress, path = dataclasses.asdict(checkpoint.progress), self.folder / str(checkpoint.progress.step)
-        record = {
-            "format_version": FORMAT_VERSION,
-            "sha256": _checksum(progress, checkpoint.arrays),
-            "progress": progress,
-        }
-        items = {"state": ocp.args.PyTreeSave(checkpoint.arrays), "progress": ocp.args.JsonSave(record)}
+    def _write(self, checkpoint: Checkpoint, keep: int) -> None:
+        step, progress = checkpoint.progress.step, dataclasses.asdict(checkpoint.progress)
+        checksum = _checksum(progress, checkpoint.arrays)
+        record = {"format_version": FORMAT_VERSION, "sha256": checksum, "progress": progress}
         try:
-            self._folders.remove_unfinished()
-            with self._folders.writing(checkpoint.progress.step) as local, _orbax() as orbax:
-                orbax.save(local, ocp.args.Composite(**items))
-            self._prune()
+            best = self._best_steps(checkpoint.progress, keep)
+            with self._storage.writing(step) as local:
+                save_step(local, step, checkpoint.arrays, record, keep=keep, best=best)
         except Exception as error:
-            with contextlib.suppress(Exception):  # the storage may be out of reach
-                self._folders.remove_unfinished()
             raise TrainingError(
-                f"Cannot write the checkpoint {path}: {_cause(error)}. The earlier ones are intact. If the "
-                "disk is full, make room; the same command then resumes."
+                f"Cannot write the checkpoint {self.folder / str(step)}: {_cause(error)}. The earlier ones "
+                "are intact. If the disk is full, make room; the same command then resumes."
             ) from error
 
-    def _prune(self) -> None:
+    def _best_steps(self, newest: Progress, keep: int) -> list[int]:
         """Each kept checkpoint keeps its own best too, in case the run has to go back to it."""
         steps = self.steps()
-        kept = set(steps[-self._keep :])
         try:
-            kept |= {self._best_step_at(step) for step in kept}
+            records = [_read_record(self.folder / str(step)) for step in steps[1 - keep :]]
         except Exception as error:  # it may name the best, so all stay until it is no longer among the last
             logger.warning("No checkpoint is deleted, since a recent one cannot be read: %s", _cause(error))
-            return
-        for step in set(steps) - kept:  # withdrawn first, so that a kill leaves no half checkpoint
-            self._folders.withdraw(step)
-        self._folders.remove_unfinished()
-
-    def _best_step_at(self, step: int) -> int:
-        with local_copy(self.folder / str(step), without="state") as path:
-            return _read_record(path)["progress"]["best_step"]
+            return steps
+        best = [newest.best_step, *(record["progress"]["best_step"] for record in records)]
+        return [step for step in best if step is not None]
 
 
-def _read(path: Path) -> Checkpoint:
-    record = _read_record(path)
-    with _orbax() as orbax:
-        arrays = orbax.restore(path, ocp.args.Composite(state=ocp.args.PyTreeRestore())).state
-    if _checksum(record["progress"], arrays) != record["sha256"]:
-        raise ValueError("its contents do not match their checksum")
-    return Checkpoint(Progress(**record["progress"]), arrays)
+class _OnDisk:
+    """Orbax writes under another name, and renames the folder at the end."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def steps(self) -> list[int]:
+        return _numbered_in(self._folder)
+
+    @contextlib.contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._remove_unfinished()
+        try:
+            yield self._folder
+        finally:
+            self._remove_unfinished()
+
+    def set_aside(self, step: int) -> None:
+        aside = self._folder / f"{step}.damaged"
+        shutil.rmtree(aside, ignore_errors=True)
+        (self._folder / str(step)).rename(aside)
+
+    def _remove_unfinished(self) -> None:
+        for path in self._folder.glob("*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(path, ignore_errors=True)
 
 
-def _read_record(path: Path) -> dict[str, Any]:
-    with _orbax() as orbax:
-        record = orbax.restore(path, ocp.args.Composite(progress=ocp.args.JsonRestore())).progress
+class _InBucket:
+    """A bucket cannot rename. A checkpoint there counts once its last file, the mark, has arrived."""
+
+    def __init__(self, folder: Place) -> None:
+        self._folder = folder
+
+    def steps(self) -> list[int]:
+        return [step for step in _numbered_in(self._folder) if (self._folder / str(step) / _COMMIT).exists()]
+
+    @contextlib.contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        """A local folder with a stand-in for each checkpoint. The bucket follows what is done there."""
+        self._keep_only(self.steps())
+        with tempfile.TemporaryDirectory() as temporary:
+            local = Path(temporary)
+            for earlier in self.steps():
+                (local / str(earlier)).mkdir()
+                (local / str(earlier) / _COMMIT).touch()
+            yield local
+            for name in sorted(set(files_under(local / str(step))) - {_COMMIT}):
+                copy_file(local / str(step) / name, self._folder / str(step) / name)
+            (self._folder / str(step) / _COMMIT).write_text("")
+            self._keep_only(_numbered_in(local))
+
+    def set_aside(self, step: int) -> None:
+        copy_folder(self._folder / str(step), self._folder / f"{step}.damaged")
+        (self._folder / str(step) / _COMMIT).unlink()
+
+    def _keep_only(self, steps: list[int]) -> None:
+        for step in set(_numbered_in(self._folder)) - set(steps):
+            (self._folder / str(step) / _COMMIT).unlink(missing_ok=True)  # first, in case of a kill
+            (self._folder / str(step)).rmtree(missing_ok=True)  # type: ignore[union-attr]
+
+
+def _numbered_in(folder: Place) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def _read_record(path: Place) -> dict[str, Any]:
+    record = json.loads((path / "progress" / "metadata").read_bytes())
     require(
         record["format_version"] <= FORMAT_VERSION,
         f"{path} has format version {record['format_version']}, and this autoassign-jax reads up to "
         f"{FORMAT_VERSION}. Upgrade autoassign-jax.",
     )
     return record
-
-
-@contextlib.contextmanager
-def _orbax() -> Iterator[ocp.Checkpointer]:
-    with quiet_orbax(), _checkpointer() as checkpointer:
-        yield checkpointer
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    """One for this process alone, which does not wait for other hosts."""
-    process = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
-    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    trees, texts = (
-        kind(multiprocessing_options=alone)
-        for kind in (ocp.PyTreeCheckpointHandler, ocp.JsonCheckpointHandler)
-    )
-    for name, arguments, handler in (
-        ("state", ocp.args.PyTreeSave, trees),
-        ("state", ocp.args.PyTreeRestore, trees),
-        ("progress", ocp.args.JsonSave, texts),
-        ("progress", ocp.args.JsonRestore, texts),
-    ):
-        handlers.add(name, arguments, handler)
-    options = ocp.CompositeOptions(multiprocessing_options=alone)
-    handler = ocp.CompositeCheckpointHandler(handler_registry=handlers, composite_options=options)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _checksum(progress: dict[str, Any], arrays: Tensors) -> str:

@@ -3,38 +3,38 @@
 import functools
 import logging
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 
-from autoassign_jax.config.stored import RUN_RECORD
+from autoassign_jax.config.run_record import RunRecord
 from autoassign_jax.errors import require
 from autoassign_jax.files import atomic_path
-from autoassign_jax.remote import Place, files_under
-from autoassign_jax.training.checkpoint_folders import UNFINISHED, folders_in
-from autoassign_jax.training.collectives import from_host, from_leader, gather
-from autoassign_jax.training.run_folder import stored_identity
+from autoassign_jax.remote import files_under
+from autoassign_jax.training.checkpoints import Checkpoints
+from autoassign_jax.training.hosts import from_host, from_leader, gather
 
 logger = logging.getLogger(__name__)
 
 
-def bring_run_to_leader(folder: Place) -> None:
+def bring_to_leader(folder: Path, read_record: Callable[[], RunRecord]) -> None:
     """If another host's `folder` has a later checkpoint than the leader's, copy that host's to the leader."""
-    if jax.process_count() == 1 or not isinstance(folder, Path):
+    if jax.process_count() == 1:
         return
-    steps = gather(max(folders_in(folder / "checkpoints").steps(), default=0))
+    steps = gather(max(Checkpoints(folder / "checkpoints").steps(), default=0))
     holder = steps.index(max(steps))
     if holder == 0:
         return
-    theirs = from_host(holder, lambda: stored_identity(folder))
-    ours = from_leader(lambda: stored_identity(folder)) if steps[0] else theirs
+    theirs = from_host(holder, read_record).identity
+    ours = from_leader(read_record).identity if steps[0] else theirs
     require(
         ours == theirs,
         f"{folder} holds one run on process 0, and another on process {holder}. Delete one of them, or "
         "choose another --out.",
     )
     logger.info("Process %d holds this run up to step %d, so its folder is copied.", holder, steps[holder])
-    staging = folder / f".handover{UNFINISHED}"
+    staging = folder / ".handover"
     from_leader(lambda: shutil.rmtree(staging, ignore_errors=True))
     for name in from_host(holder, lambda: [x for x in files_under(folder) if not x.startswith(".")]):
         data = from_host(holder, (folder / name).read_bytes)
@@ -50,8 +50,8 @@ def _write(path: Path, data: bytes) -> None:
 def _move_in(staging: Path, folder: Path) -> None:
     """The record comes first and the newest checkpoint last, so that after a kill all is copied again."""
     (folder / "checkpoints").mkdir(exist_ok=True)
-    steps = folders_in(staging / "checkpoints").steps()
-    others = sorted(set(staging.iterdir()) - {staging / "checkpoints"}, key=lambda x: x.name != RUN_RECORD)
+    steps = Checkpoints(staging / "checkpoints").steps()
+    others = sorted(set(staging.iterdir()) - {staging / "checkpoints"}, key=lambda x: x.name != "config.json")
     for path in (*others, *(staging / "checkpoints" / str(step) for step in steps)):
         target = folder / path.relative_to(staging)
         if target.parent.name == "checkpoints" and target.exists():

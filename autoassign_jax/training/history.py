@@ -35,6 +35,7 @@ class History:
     """Appends lines after step `start`. Later ones that are there will be made again, so they are dropped.
 
     A remote file cannot be extended, so the lines go to a local one, which is uploaded now and then.
+    The events are written without `SummaryWriter`, whose thread dies on a full disk and then blocks the loop.
     """
 
     def __init__(self, folder: Place, start: int) -> None:

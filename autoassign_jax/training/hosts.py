@@ -1,20 +1,28 @@
-"""Joining the hosts of a run, and choosing their devices. One host alone needs no network."""
+"""The hosts of a run: joining them, their devices, and passing values between them.
+
+One host alone needs no network, and sends nothing.
+"""
 
 import importlib.util
 import logging
 import os
+import pickle
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from autoassign_jax.config.records import flatten, to_record
 from autoassign_jax.config.training import Config, RuntimeConfig
-from autoassign_jax.errors import InputError, require
-from autoassign_jax.training.collectives import gather
+from autoassign_jax.errors import InputError, TrainingError, require
 from autoassign_jax.training.slurm import in_slurm_step, own_gpus
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _PER_HOST = ("out", "data.path", "data.images", "data.workers", "runtime.coordinator", "runtime.process_id")
 
@@ -84,3 +92,48 @@ def largest_divisor(number: int, *, at_most: int) -> int:
 def _on_tpu_vm() -> bool:
     has_chips = any(Path(device).exists() for device in ("/dev/accel0", "/dev/vfio/0"))
     return has_chips and importlib.util.find_spec("libtpu") is not None
+
+
+def is_leader() -> bool:
+    """Whether this is the process that reads and writes the run folder."""
+    return jax.process_index() == 0
+
+
+def from_leader(work: Callable[[], T]) -> T:
+    """Run `work` on the leader alone. Every host gets its result, or its error."""
+    return from_host(0, work)
+
+
+def from_host(host: int, work: Callable[[], T]) -> T:
+    """The same for the process of any number."""
+    if jax.process_count() == 1:
+        return work()
+    is_source = jax.process_index() == host
+    try:
+        outcome: Any = work() if is_source else None
+    except (InputError, TrainingError, OSError) as error:
+        outcome = error
+    words = _pack(outcome)
+    padded = np.resize(words, int(multihost_utils.broadcast_one_to_all(np.int32(len(words)), is_source)))
+    outcome = pickle.loads(np.asarray(multihost_utils.broadcast_one_to_all(padded, is_source)).tobytes())
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def gather(value: T) -> list[T]:
+    """Every host's `value`, on every host."""
+    if jax.process_count() == 1:
+        return [value]
+    words = _pack(value)
+    longest = int(multihost_utils.process_allgather(np.int32(len(words))).max())
+    rows = multihost_utils.process_allgather(np.resize(words, longest))
+    return [pickle.loads(row.tobytes()) for row in rows]
+
+
+def _pack(value: object) -> np.ndarray:
+    """Bytes as 32-bit words, a power of two of them while few, so that few lengths need compiling."""
+    data = pickle.dumps(value)  # it only ever travels between the processes of one run
+    words = -(-len(data) // 4)
+    unit = min(1 << words.bit_length(), 1 << 20)
+    return np.frombuffer(data.ljust(4 * (words + -words % unit), b"\0"), np.uint32)

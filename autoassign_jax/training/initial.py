@@ -9,27 +9,30 @@ import jax
 import numpy as np
 from flax import nnx
 
+from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.model import ModelConfig
-from autoassign_jax.config.records import with_fields
+from autoassign_jax.config.records import to_record, with_fields
 from autoassign_jax.config.training import Config
+from autoassign_jax.data.dataset import Dataset, with_classes
+from autoassign_jax.data.resolve import resolve
 from autoassign_jax.errors import require
+from autoassign_jax.inference.detector import Detector
 from autoassign_jax.models.autoassign import AutoAssign
-from autoassign_jax.models.saved import SavedModel
 from autoassign_jax.models.tensors import Tensors, blank_model, check_fit, fill, shapes_of, tensors_of
 from autoassign_jax.remote import place
-from autoassign_jax.training.checkpoints import Checkpoints
+from autoassign_jax.structures import Batch
+from autoassign_jax.training.checkpoints import Checkpoint, Checkpoints, Progress
 from autoassign_jax.training.compiled_step import CompiledStep
-from autoassign_jax.training.run_folder import class_names_of, is_finished
-from autoassign_jax.training.state import stored_weights
-from autoassign_jax.training.step import MemoryPlan
+from autoassign_jax.training.hosts import from_leader
+from autoassign_jax.training.step import MemoryPlan, stored_weights
+from autoassign_jax.training.store import record_in
 from autoassign_jax.weights.backbone import read_backbone
 from autoassign_jax.weights.folder import stored_architecture
-from autoassign_jax.weights.load import load_model
 
 logger = logging.getLogger(__name__)
 
 
-def build_model(config: Config, class_names: Sequence[str]) -> AutoAssign:
+def build_model(config: Config, class_names: Sequence[str] | Dataset) -> AutoAssign:
     """The network with the weights that `train` would start from, for a training loop of your own.
 
     A pretrained backbone is downloaded and loaded, and its `frozen_stages` are no `nnx.Param`, so an
@@ -37,7 +40,8 @@ def build_model(config: Config, class_names: Sequence[str]) -> AutoAssign:
 
     Args:
         config: Gives the `model`, the `seed` and `init_from`.
-        class_names: The name of each class.
+        class_names: The name of each class, or the training set itself. The set also decides the fields that
+            are "auto", as it does for `train`. With names alone, those have their defaults.
 
     Returns:
         The network. Its `config` has the number of classes, and what was taken from the weights.
@@ -48,13 +52,17 @@ def build_model(config: Config, class_names: Sequence[str]) -> AutoAssign:
     """
     require(isinstance(config, Config), f"build_model takes a whole Config, not a {type(config).__name__}.")
     require(not isinstance(class_names, str), f"class_names must be a list of names, not {class_names!r}.")
+    if isinstance(class_names, Dataset):
+        dataset = with_classes(class_names, config.data.classes) if config.data.classes else class_names
+        config, class_names = resolve(config, dataset), dataset.class_names
+    config = without_auto(config)
     wanted = dataclasses.replace(config.model, num_classes=len(class_names))
     new = functools.partial(
         AutoAssign, rngs=nnx.Rngs(config.seed), image_shape=config.data.resize.landscape_shape
     )
     if config.init_from is not None:
         logger.info("Starting from the detector %s, whose architecture is kept.", config.init_from)
-        trained = _unfinished_model(config, class_names) or load_model(config.init_from, config=wanted)
+        trained = _unfinished_model(config, class_names) or Detector.load(config.init_from, config=wanted)
         model = new(_kept_architecture(trained.model.config, wanted))
         _load_detector(model, trained, class_names)
     elif wanted.backbone.weights is not None:
@@ -67,33 +75,40 @@ def build_model(config: Config, class_names: Sequence[str]) -> AutoAssign:
     return model
 
 
+def initial_checkpoint(config: Config, class_names: Sequence[str]) -> Checkpoint:
+    """The weights before the first step. The leader reads them, and the other hosts get them from it."""
+
+    def build() -> Checkpoint:
+        model = build_model(config, class_names)
+        return Checkpoint(Progress(architecture=to_record(model.config)), tensors_of(model))
+
+    return from_leader(build)
+
+
 def rehearse(config: Config) -> None:
     """Load the initial weights and trace a step, which raises whatever they or the user's functions would."""
+    config = dataclasses.replace(without_auto(config), batch_size=1)
     model = build_model(config, [f"class {label}" for label in range(config.model.num_classes)])
-    one_image = dataclasses.replace(config, batch_size=1)
-    step = CompiledStep(
-        one_image, model.config, MemoryPlan(micro_batch_size=1), devices=jax.local_devices()[:1]
-    )
-    step.jitted.trace(*step.argument_shapes(config.data.resize.landscape_shape, 1))
+    step = CompiledStep(config, model.config, MemoryPlan(micro_batch_size=1), devices=jax.local_devices()[:1])
+    step.trace(Batch.abstract(1, config.data.resize.landscape_shape, 1))
 
 
-def _unfinished_model(config: Config, class_names: Sequence[str]) -> SavedModel | None:
+def _unfinished_model(config: Config, class_names: Sequence[str]) -> Detector | None:
     """The weights of the last intact checkpoint, if `init_from` is a run that has not finished."""
     folder = place(config.init_from or "")
-    checkpoints = Checkpoints(folder / "checkpoints", keep=config.runtime.keep_checkpoints)
-    steps = [] if is_finished(folder) else checkpoints.steps()
-    checkpoint = next(filter(None, map(checkpoints.read, reversed(steps))), None)
+    record = record_in(folder)
+    checkpoint = None if record and record.is_finished else Checkpoints(folder / "checkpoints").newest()
     if checkpoint is None:
         return None
     logger.info("That run is not finished, so these are its weights of step %d.", checkpoint.progress.step)
     architecture = stored_architecture(checkpoint.progress.architecture, config.model)
     model = blank_model(architecture, config.data.resize)
     fill(model, stored_weights(checkpoint.arrays))
-    names = class_names_of(folder)
+    names = record.class_names if record else None
     if names is None and architecture.num_classes == len(class_names):
         logger.warning("It does not name its classes, which are taken to be those of the data.")
-        names = tuple(class_names)
-    return SavedModel(model, names or [""] * architecture.num_classes)
+        names = list(class_names)
+    return Detector(model, names or [""] * architecture.num_classes)
 
 
 def _load_backbone(model: AutoAssign, pretrained: Tensors) -> None:
@@ -126,7 +141,7 @@ def _kept_architecture(trained: ModelConfig, wanted: ModelConfig) -> ModelConfig
     return with_fields(trained, changes)
 
 
-def _load_detector(model: AutoAssign, trained: SavedModel, class_names: Sequence[str]) -> None:
+def _load_detector(model: AutoAssign, trained: Detector, class_names: Sequence[str]) -> None:
     """Classes whose names the trained detector does not know keep their new rows."""
     tensors = tensors_of(trained.model)
     if tuple(class_names) != trained.class_names:

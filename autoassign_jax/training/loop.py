@@ -1,20 +1,20 @@
-"""The training loop."""
+"""`train`, and the training loop."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.errors import require
-from autoassign_jax.training.collectives import is_leader
-from autoassign_jax.training.compiled_step import CompiledStep
-from autoassign_jax.training.memory import recovering
-from autoassign_jax.training.monitor import Monitor
+from autoassign_jax.signals import StopRequest, end_as_signalled
+from autoassign_jax.training.compiled_step import CompiledStep, recovering
+from autoassign_jax.training.hosts import is_leader
 from autoassign_jax.training.opening import IfTaken, open_run
-from autoassign_jax.training.outputs import TrainResult
-from autoassign_jax.training.run import Run
-from autoassign_jax.training.signals import StopRequest, stop
+from autoassign_jax.training.run import Run, TrainResult
+
+logger = logging.getLogger(__name__)
 
 Callback = Callable[[int, dict[str, Any]], object]
 
@@ -64,14 +64,9 @@ def training_loop(run: Run, take_step: CompiledStep, *, callbacks: Sequence[Any]
     """Take the run's remaining steps, from its last checkpoint or its initial weights."""
     schedule = run.schedule
     state = run.last_good_state(take_step)
-    with (
-        run.batches(state) as batches,
-        StopRequest() as request,
-        Monitor(run.folder, schedule, run.plan, run.progress.step, caches_features=run.is_cached) as monitor,
-    ):
-        for step, batch in zip(
-            run.remaining_steps(), monitor.timed(take_step.prefetch(batches)), strict=False
-        ):
+    with run.batches() as batches, run.monitor() as monitor, StopRequest() as request:
+        on_devices = monitor.timed(take_step.prefetch(batches))
+        for step, batch in zip(run.remaining_steps(), on_devices, strict=False):
             rate, decay = schedule.learning_rate(step - 1), schedule.average_decay(step - 1)
             state, metrics = take_step(state, batch, rate, decay)
             monitor.add(step, metrics)
@@ -83,7 +78,7 @@ def training_loop(run: Run, take_step: CompiledStep, *, callbacks: Sequence[Any]
                 lines[-1] |= run.evaluate(state, step)
 
             signal, saves = run.agree_to_save(step, request)
-            monitor.write(lines, sync=saves, also=run.checkpoints.raise_if_failed)
+            run.store.log(lines, sync=saves)
             if saves:
                 run.save(state, step, wait=bool(signal))
 
@@ -91,7 +86,8 @@ def training_loop(run: Run, take_step: CompiledStep, *, callbacks: Sequence[Any]
                 for callback in callbacks:
                     callback(line["step"], dict(line))
             if signal:
-                stop(signal, step)
+                logger.warning("Stopped, and saved at step %d. To resume, run the same command again.", step)
+                end_as_signalled(signal)
             monitor.restart_clock()
 
     return run.finish(take_step, state)

@@ -1,22 +1,24 @@
-"""Watching the steps: their numbers become lines of the history, and a divergence stops the run."""
+"""Watching the steps: their numbers become lines of the history and a progress bar, or stop the run."""
 
+import collections
 import contextlib
+import datetime
 import logging
 import math
+import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 import jax
 
-from autoassign_jax.data.canvas import steps_to_fill_cache
 from autoassign_jax.data.plan import BatchPlan
-from autoassign_jax.data.workers import usable_cores, worker_count
+from autoassign_jax.data.prefetch import usable_cores, worker_count
 from autoassign_jax.errors import TrainingError
-from autoassign_jax.remote import Place
-from autoassign_jax.training.collectives import from_leader, is_leader
-from autoassign_jax.training.display import step_display
-from autoassign_jax.training.history import History, Line
+from autoassign_jax.progress import has_terminal, progress_bar
+from autoassign_jax.training.history import Line
+from autoassign_jax.training.hosts import is_leader
 from autoassign_jax.training.schedule import Schedule
 from autoassign_jax.training.step import StepMetrics
 
@@ -26,48 +28,61 @@ T = TypeVar("T")
 
 STARVED_SHARE, STARVED_SECONDS = 0.2, 20
 """A warning comes once the devices have waited for input for this share of so long a stretch."""
+SECONDS_BETWEEN_LINES = 20
+"""Without a terminal, a line is printed this often in place of the bar."""
+RECENT_LINES = 15
+"""The speed shown is the median of so many lines, which leaves out those that waited for the compiler."""
 
 
 class Monitor:
-    """Collects each step's metrics without waiting for the device, until `collect` asks for them."""
+    """Collects each step's metrics without waiting for the device, until `collect` asks for them.
+
+    Args:
+        schedule: The run's.
+        plan: Names the images of a step that is skipped.
+        log: Takes the lines that led to a divergence.
+        start: The steps that were taken before.
+        filling_steps: So many steps compute the cached features, and say nothing of the time that is left.
+        clock: Gives the time in seconds.
+    """
 
     def __init__(
-        self, folder: Place, schedule: Schedule, plan: BatchPlan, start: int, *, caches_features: bool = False
+        self,
+        schedule: Schedule,
+        plan: BatchPlan,
+        log: Callable[[list[Line]], None],
+        *,
+        start: int = 0,
+        filling_steps: int = 0,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._schedule, self._plan = schedule, plan
-        self._history = History(folder, start) if is_leader() else None
+        self._schedule, self._plan, self._log, self._clock = schedule, plan, log, clock
         self._pending: dict[int, StepMetrics] = {}
-        self._skipped_in_a_row = 0
-        self._since, self._waited = time.perf_counter(), 0.0
         self._last: StepMetrics | None = None
+        self._skipped_in_a_row = 0
+        self._since, self._waited = clock(), 0.0
         self._stretch, self._stretch_waited = 0.0, 0.0
-        self._may_warn = not caches_features  # else the input is the backbone's work
-        self._display = step_display(
-            schedule.total_steps,
-            start,
-            plan.batch_size,
-            shown=is_leader(),
-            filling_steps=steps_to_fill_cache(plan) if caches_features else 0,
-        )
+        self._may_warn = not filling_steps  # else the input is the backbone's work
+        self._filled_at = start + filling_steps
+        self._recent_speeds = collections.deque[float](maxlen=RECENT_LINES)
+        self._printed_at = -math.inf
+        self._bar = progress_bar("", schedule.total_steps, completed=start, shown=is_leader())
 
     def __enter__(self) -> Self:
-        self._show = self._display.__enter__()
+        self._update_bar = self._bar.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._display.__exit__(*error)
-        if self._history:
-            with contextlib.suppress(OSError):  # every line was flushed, or has already raised this
-                self._history.close()
+        self._bar.__exit__(*error)
 
     def timed(self, batches: Iterator[T]) -> Iterator[T]:
         """`batches`, noting how long the loop waits for them. A wait is free if the device is still busy."""
-        started = time.perf_counter()
+        started = self._clock()
         for batch in batches:
             if self._last is not None and self._last.loss.is_ready():  # type: ignore[attr-defined]
-                self._waited += time.perf_counter() - started
+                self._waited += self._clock() - started
             yield batch
-            started = time.perf_counter()
+            started = self._clock()
 
     def add(self, step: int, metrics: StepMetrics) -> None:
         self._pending[step] = self._last = metrics
@@ -75,7 +90,7 @@ class Monitor:
     def collect(self) -> list[Line]:
         """Wait for the steps so far, and give the lines to log. Too many skipped steps stop the run."""
         pending, self._pending = jax.device_get(self._pending), {}
-        seconds = time.perf_counter() - self._since
+        seconds = self._clock() - self._since
         speed = {
             "images_per_second": len(pending) * self._plan.batch_size / seconds,
             "input_wait": self._waited / seconds,
@@ -88,7 +103,7 @@ class Monitor:
                 lines.append(line)
             self._skipped_in_a_row = 0 if metrics.applied else self._skipped_in_a_row + 1
             if self._skipped_in_a_row >= self._schedule.config.runtime.max_skipped_steps:
-                self.write(lines)
+                self._log(lines)
                 raise TrainingError(
                     f"The loss or its gradient was not finite in {self._skipped_in_a_row} steps in a row, up "
                     f"to step {step}. None of them changed the weights; metrics.jsonl names their images. "
@@ -98,24 +113,9 @@ class Monitor:
         self._show(line)
         return lines
 
-    def write(
-        self, lines: list[Line], *, sync: bool = False, also: Callable[[], None] = lambda: None
-    ) -> None:
-        """Add lines to the history. The leader calls `also` too, which spares the hosts a message."""
-
-        def append() -> None:
-            assert self._history
-            for line in lines:
-                self._history.append(line)
-            if sync:
-                self._history.sync()
-            also()
-
-        from_leader(append)
-
     def restart_clock(self) -> None:
         """Leave the time since the last step out of the speed."""
-        self._since, self._waited = time.perf_counter(), 0.0
+        self._since, self._waited = self._clock(), 0.0
 
     def _warn_if_starved(self, seconds: float) -> None:
         self._stretch, self._stretch_waited = self._stretch + seconds, self._stretch_waited + self._waited
@@ -147,3 +147,28 @@ class Monitor:
             )
             line |= {"skipped": True, "images": names}
         return line
+
+    def _show(self, line: Line) -> None:
+        step, total = line["step"], self._schedule.total_steps
+        if step <= self._filled_at:
+            text = f"{_losses(line)}, slow until about step {self._filled_at}, while features are computed"
+            self._update_bar(description=f"Step {step}: {text}")
+        else:
+            self._recent_speeds.append(line["images_per_second"])
+            speed = statistics.median_high(self._recent_speeds)
+            text = f"{_losses(line)}, {speed:.3g} images/s"
+            self._update_bar(completed=step, description=text)
+            seconds_left = (total - step) * self._plan.batch_size / speed
+            text += f", {datetime.timedelta(seconds=round(seconds_left))} left"
+        is_due = step == total or self._clock() - self._printed_at >= SECONDS_BETWEEN_LINES
+        if is_due and is_leader() and not has_terminal():
+            with contextlib.suppress(OSError):  # Ctrl-C ends a `| tee` too, and the run has yet to save
+                print(f"Step {step}/{total}: {text}", file=sys.stderr, flush=True)
+            self._printed_at = self._clock()
+
+
+def _losses(line: Line) -> str:
+    values = {name: math.nan if x is None else x for name, x in line.items() if name.startswith("loss")}
+    total = values.pop("loss")
+    terms = ", ".join(f"{name.removeprefix('loss_')} {value:.2f}" for name, value in values.items())
+    return f"loss {total:.3f} ({terms})" if terms else f"loss {total:.3f}"

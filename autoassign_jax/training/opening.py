@@ -1,34 +1,30 @@
-"""From a config to a run: which folder it gets, which images, and which of its settings the data decides."""
+"""From a config to a run: which folder it gets, which images, and whether it begins or resumes."""
 
 import contextlib
 import functools
-import itertools
 import logging
-import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, Literal, get_args
+from collections.abc import Iterable, Iterator
+from typing import Literal, get_args
 
-import jax
+import msgspec
 
+from autoassign_jax import migrations
+from autoassign_jax.config.fields import AUTO
 from autoassign_jax.config.records import to_record, with_fields
-from autoassign_jax.config.stored import FORMAT_VERSION, stored_fields
+from autoassign_jax.config.run_record import DATA_PLACES, FORMAT_VERSION, LENGTH, RunRecord
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.holdout import Side
-from autoassign_jax.data.open import Splits
-from autoassign_jax.data.recipe import Recipe, with_stored_choices
-from autoassign_jax.errors import TrainingError, require
+from autoassign_jax.data.resolve import open_fields, resolve, resolve_cache
+from autoassign_jax.errors import require
+from autoassign_jax.formats.open import Splits
+from autoassign_jax.models.dinov2 import feature_bytes
 from autoassign_jax.remote import Place, place
-from autoassign_jax.training import migrations, run_folder
-from autoassign_jax.training.collectives import from_leader
-from autoassign_jax.training.datasets import RunData, is_fetched, load_splits, report_on, select_images
-from autoassign_jax.training.features import feature_bytes
-from autoassign_jax.training.handover import bring_run_to_leader
-from autoassign_jax.training.hosts import check_same_everywhere, join_hosts, training_devices
-from autoassign_jax.training.initial import rehearse
-from autoassign_jax.training.run import Run, starting_point
-from autoassign_jax.training.run_folder import FolderTaken, RunChange
+from autoassign_jax.splits import RunData, is_fetched, load_splits, report_on, select_images
+from autoassign_jax.training.hosts import check_same_everywhere, from_leader, join_hosts, training_devices
+from autoassign_jax.training.initial import initial_checkpoint, rehearse
+from autoassign_jax.training.run import Run
+from autoassign_jax.training.store import NEW_RUN, FolderTaken, RunStore, record_in, run_of, stored_sides
 from autoassign_jax.weights.folder import stored_architecture
 
 logger = logging.getLogger(__name__)
@@ -45,119 +41,160 @@ def open_run(
     require(if_taken in get_args(IfTaken), f"if_taken must be one of {get_args(IfTaken)}, not {if_taken!r}.")
     to_record(config)  # refuses a function that cannot be stored
     join_hosts(config.runtime)
-    data = _Data(config, train, val)
-    for out in _numbered(config.out) if if_taken == "new_folder" else [config.out]:
-        folder = _absolute(out)
+    check_same_everywhere(config, "")
+    source, wanted = _Source(config, train, val), RunStore(config.out)
+    for store in wanted.with_numbers() if if_taken == "new_folder" else [wanted]:
         with contextlib.ExitStack() as stack:
             try:
-                from_leader(functools.partial(stack.enter_context, run_folder.claimed(folder)))
-                stack.enter_context(_disk_errors(folder))
-                bring_run_to_leader(folder)
-                run = _run_in(folder, with_fields(config, {"out": out}), data, if_taken)
+                stack.enter_context(store.claimed())
+                here, record = with_fields(config, {"out": store.out}), store.record()
+                if record is None:
+                    run = _new_run(store, here, source)
+                else:
+                    run = _resumed_run(store, record, here, source, if_taken)
             except FolderTaken:
                 if if_taken == "new_folder":
                     continue
                 raise
-            if out != config.out:
-                logger.info("This run's folder is %s, since %s was taken.", out, config.out)
-            stack.callback(run.checkpoints.wait)
+            if store is not wanted:
+                logger.info("This run's folder is %s, since %s was taken.", store.out, config.out)
             yield run
             return
 
 
-class _Data:
-    """Reads the data once, however many folders are tried."""
+class _Source:
+    """The sets that `train` was given, or else the config's. They are read once, for all folders tried."""
 
     def __init__(self, config: Config, train: Dataset | None, val: Dataset | None) -> None:
-        self.is_fetched, self._given = train is None and is_fetched(config.data), (train, val)
-        self._splits: Callable[[], Splits] = functools.cache(lambda: load_splits(config.data, train, val))
+        self._config, self.train, self.val = config, train, val
 
-    def selected(self, config: Config, earlier_run: Place | None) -> RunData:
-        splits = self._splits()
-        earlier = from_leader(lambda: _sides_in(earlier_run, may_reread=splits.val is None))
-        return select_images(splits, config, earlier)
+    @functools.cached_property
+    def _splits(self) -> Splits:
+        return load_splits(self._config.data, self.train, self.val)
 
-    def former(self, config: Config, record: dict[str, Any]) -> RunData | None:
-        is_former = record["selection"] == migrations.FIRST_SELECTION
-        return migrations.former_data(record, config, *self._given) if is_former else None
-
-
-def _run_in(folder: Place, config: Config, source: _Data, if_taken: IfTaken) -> Run:
-    record = from_leader(lambda: run_folder.record_under_way(folder))
-    if record is None:
-        return _new_run(folder, config, source)
-    # A run keeps the choices that it began with, whatever today's rules would say.
-    config = with_stored_choices(migrations.with_former_defaults(config, record), stored_fields(record))
-    allowed = RunChange(is_longer=if_taken != "new_folder", has_other_data=if_taken == "continue")
-    check_same_everywhere(config, "")
-    from_leader(lambda: run_folder.check_same_run(folder, record, config, None, allowed))  # before a download
-    former = source.former(config, record)
-    data = former or source.selected(config, folder)
-    check_same_everywhere(config, data.digest)
-    change = from_leader(lambda: run_folder.check_same_run(folder, record, config, data, allowed))
-    report_on(data, config)
-    run = Run(config, folder, data, from_leader(lambda: starting_point(config, folder, data)), change)
-    if any(change) or data.is_corrected or record["format_version"] < FORMAT_VERSION:
-        status = "running" if change.is_longer else record["status"]
-        selection = migrations.FIRST_SELECTION if former else run_folder.SELECTION
-        from_leader(lambda: run_folder.record_run(folder, config, data, status=status, selection=selection))
-    return run
+    def select(self, earlier_run: Place | None) -> RunData:
+        """The images of a run. Each keeps the side of the split that it had in `earlier_run`."""
+        is_held_out = self._splits.val is None
+        earlier = from_leader(lambda: _sides_in(earlier_run, is_held_out)) if earlier_run else {}
+        return select_images(self._splits, self._config, earlier)
 
 
-def _new_run(folder: Place, config: Config, source: _Data) -> Run:
-    recipe = Recipe(config)
-    recipe.fit_to_devices(jax.device_count())
-    training_devices(recipe.config.batch_size)
-    check_same_everywhere(recipe.config, "")
-    if source.is_fetched:  # what can be refused without the data is refused before gigabytes are downloaded
-        from_leader(lambda: rehearse(config))
-    data = source.selected(config, place(config.init_from) if config.init_from else None)
-    recipe.fit_to_data(data.train)
-    check_same_everywhere(recipe.config, data.digest)
-    report_on(data, recipe.config)
-    start = from_leader(lambda: starting_point(recipe.config, folder, data))
-    architecture = stored_architecture(start.progress.architecture, config.model)
-    recipe.fit_cache(data.train, feature_bytes(architecture))
-    recipe.log()
-    run = Run(recipe.config, folder, data, start, RunChange())
-    from_leader(lambda: run_folder.record_run(folder, recipe.config, data))
-    return run
-
-
-def _sides_in(run: Place | None, *, may_reread: bool) -> dict[str, Side]:
-    """The split of the run in this folder, or of the one whose saved model it is."""
-    if run is None:
-        return {}
-    folder = run_folder.run_of(run)
-    sides, record = run_folder.stored_sides(folder), run_folder.record_if_any(folder)
-    if sides is None and record and may_reread:
+def _sides_in(model: Place, is_held_out: bool) -> dict[str, Side]:
+    folder = run_of(model)
+    sides, record = stored_sides(folder), record_in(folder)
+    if sides is None and record and is_held_out:
         return migrations.former_sides(record, folder)
     return sides or {}
 
 
-def _numbered(out: str) -> Iterator[str]:
-    """`out`, `out-2` and so on. Those that exist come first, since one may be this very run."""
-    folder, stem = _absolute(out), out.rstrip("/\\")
-    names = from_leader(lambda: [path.name for path in folder.parent.glob("*")])
-    endings = (re.fullmatch(rf"{re.escape(folder.name)}(?:-([2-9]|[1-9][0-9]+))?", name) for name in names)
-    existing = sorted(int(ending[1] or 1) for ending in endings if ending)
-    for number in itertools.chain(
-        existing, (number for number in itertools.count(1) if number not in existing)
-    ):
-        yield out if number == 1 else f"{stem}-{number}"
+def _new_run(store: RunStore, config: Config, source: _Source) -> Run:
+    # What can be refused without the data is refused before gigabytes are downloaded.
+    if config.batch_size != AUTO:
+        training_devices(config.batch_size)
+    if source.train is None and is_fetched(config.data):
+        from_leader(lambda: rehearse(config))
+
+    data = source.select(place(config.init_from) if config.init_from else None)
+    resolved = resolve(config, data.train)
+    check_same_everywhere(resolved, data.digest)
+    report_on(data, resolved)
+
+    start = initial_checkpoint(resolved, data.val.class_names)
+    architecture = stored_architecture(start.progress.architecture, resolved.model)
+    resolved = resolve_cache(resolved, data.train, feature_bytes(architecture))
+    run = Run(resolved, store, data, start)
+    store.write_record(_record_of(resolved, data, chosen=open_fields(config)), data)
+    return run
 
 
-def _absolute(out: str) -> Place:
-    folder = place(out)
-    return folder.absolute() if isinstance(folder, Path) else folder
+def _resumed_run(
+    store: RunStore, record: RunRecord, config: Config, source: _Source, if_taken: IfTaken
+) -> Run:
+    """Go on with the run in the folder, or raise `FolderTaken` if it is another. Its data may have moved."""
+    config = _with_stored_choices(migrations.with_former_defaults(config, record), record)
+    differences = record.differences(config)
+    is_longer = if_taken != "new_folder" and record.is_finished and not differences.keys().isdisjoint(LENGTH)
+    differences = {name: line for name, line in differences.items() if not (is_longer and name in LENGTH)}
+    other_settings = [line for name, line in differences.items() if name not in DATA_PLACES]
+    if other_settings:
+        raise _another_run(store, record, other_settings)
+
+    data = migrations.former_data(record, config, source.train, source.val) or source.select(store.folder)
+    config = resolve(config, data.train)  # only the length of a longer run can still be open
+    check_same_everywhere(config, data.digest)
+    has_other_data = record.data_digest != data.digest or not _shares_an_image(store.sides(), data)
+    may_differ = data.is_corrected or (is_longer and if_taken == "continue")
+    has_same_classes = record.class_names in (None, list(data.val.class_names))
+    if has_other_data and not (may_differ and has_same_classes):
+        changed = "the data: its images, boxes or classes have changed, or which images can be read"
+        raise _another_run(store, record, list(differences.values()) or [changed])
+    report_on(data, config)
+
+    start = store.last_checkpoint() or initial_checkpoint(config, data.val.class_names)
+    run = Run(config, store, data, start)
+    _check_can_go_on(run, data, is_longer=is_longer)
+    if is_longer:
+        logger.info("The finished run goes on%s.", ", with changed data" * has_other_data)
+    if has_other_data:
+        run.forget_best()  # the AP so far is that of other labels
+    if is_longer or has_other_data or record.format_version < FORMAT_VERSION:
+        changed_fields = record.differences(config)
+        updated = _record_of(config, data, chosen=[x for x in record.chosen if x not in changed_fields])
+        status = "running" if is_longer else record.status
+        store.write_record(msgspec.structs.replace(updated, status=status), data)
+    return run
 
 
-@contextlib.contextmanager
-def _disk_errors(folder: Place) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TrainingError(
-            f"The run in {folder} cannot continue: {error}. Its checkpoints are intact. If the disk is "
-            "full, make room; the same command then resumes."
-        ) from error
+def _with_stored_choices(config: Config, record: RunRecord) -> Config:
+    """A run keeps the choices that it began with, whatever today's rules would say.
+
+    What it was given is no choice of the data: after a trial with `--steps 20`, "auto" means another run.
+    """
+    stored, chosen = record.fields, set(record.chosen)
+    if stored["batch_size"] < config.min_images_per_step:
+        chosen.discard("batch_size")
+    return with_fields(
+        config, {name: stored[name] if name in chosen else AUTO for name in open_fields(config)}
+    )
+
+
+def _shares_an_image(stored: dict[str, Side] | None, data: RunData) -> bool:
+    """Other photos can have the same boxes. One is enough, since decoders may differ between machines."""
+    looks = [sample.look for sample in data.train if sample.look]
+    return not (stored and looks) or any(look.fingerprint in stored for look in looks)
+
+
+def _another_run(store: RunStore, record: RunRecord, differences: Iterable[str]) -> FolderTaken:
+    resume = f"autoassign train --resume {store.folder}"
+    if record.is_finished:
+        advice = f"To train it further, also on more images, run: {resume} --steps N --data PATH."
+    else:
+        advice = f"To resume it, undo the change, or run: {resume}."
+    new_run = f"{NEW_RUN}, with --init-from {store.folder} to start from this one's weights."
+    lines = [f"{store.folder} holds another run:", *(f"  {line}" for line in differences)]
+    return FolderTaken("\n".join([*lines, f"{advice} {new_run}"]))
+
+
+def _check_can_go_on(run: Run, data: RunData, *, is_longer: bool) -> None:
+    folder, done, classes = run.store.folder, run.progress.step, run.architecture.num_classes
+    advice = f"choose another --out, with --init-from {folder} to start from this run's weights."
+    require(
+        classes == len(data.val.class_names),
+        f"The run in {folder} has {classes} classes, and the data now has {len(data.val.class_names)}. "
+        f"For a new run, {advice}",
+    )
+    require(
+        not is_longer or run.schedule.total_steps > done,
+        f"The run in {folder} has finished its {done} steps. Give more --steps than that, or {advice}",
+    )
+
+
+def _record_of(config: Config, data: RunData, *, chosen: list[str]) -> RunRecord:
+    return RunRecord(
+        status="running",
+        config=to_record(config),
+        chosen=chosen,
+        selection=data.selection,
+        data_digest=data.digest,
+        class_names=list(data.val.class_names),
+    )

@@ -10,17 +10,19 @@ from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.config.records import to_record
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.data.workers import worker_count
+from autoassign_jax.data.prefetch import worker_count
 from autoassign_jax.errors import TrainingError
 from autoassign_jax.evaluation.detector import predict_dataset, score_detections, unreadable_note
 from autoassign_jax.evaluation.metrics import COCO_CAP, Evaluation
 from autoassign_jax.inference.detector import Detector
-from autoassign_jax.inference.scale import finer_views, usual_scale
-from autoassign_jax.models.saved import Training, adjusted
+from autoassign_jax.inference.scale import finer_views
+from autoassign_jax.inference.zoom import usual_scale
+from autoassign_jax.models.saved import adjusted
 from autoassign_jax.models.tensors import blank_model, with_weights
 from autoassign_jax.structures import Prediction
-from autoassign_jax.training.collectives import from_leader, gather
-from autoassign_jax.training.state import TrainState
+from autoassign_jax.training.hosts import from_leader, gather
+from autoassign_jax.training.step import TrainState
+from autoassign_jax.weights.folder import Training
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,6 @@ class Evaluated(NamedTuple):
 
     step: int
     detector: Detector
-    predictions: list[Prediction]
     evaluation: Evaluation
 
 
@@ -64,7 +65,7 @@ def validate(
     cap = evaluation.max_detections
     note = "" if cap == COCO_CAP else f", counting up to {cap:,} detections in an image"
     logger.info("Step %d: AP %.3f, AP50 %.3f%s.", step, *map(evaluation.metrics.get, ("AP", "AP50")), note)
-    return Evaluated(step, detector, list(found.values()), evaluation)
+    return Evaluated(step, detector, evaluation)
 
 
 def _predicted(

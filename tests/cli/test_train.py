@@ -48,11 +48,17 @@ def run(tmp_path, monkeypatch, capsys):
             "--data d --images=i --steps 7 --out o --seed 3",
             {"data.path": "d", "data.images": "i", "schedule.steps": 7, "out": "o", "seed": 3},
         ),
+        (
+            "--batch-size auto --model.strides=auto --seed 1",
+            {"batch_size": "auto", "model.strides": "auto", "seed": 1},
+        ),
+        ("--out auto --model.convolution auto", {"out": "auto"}),
+        ("--loss.no-force-topk", {"loss.force_topk": False}),
         ("--data=a=b --data.max-shapes 2", {"data.path": "a=b", "data.max_shapes": 2}),
         ("--optimizer.learning-rate 3e-4 --batch_size 2", {"optimizer.learning_rate": 3e-4, "batch_size": 2}),
         (
             "--model.no-objectness --loss.force-topk",
-            {"model.objectness": False, "loss.force_topk": True, "auto": ()},
+            {"model.objectness": False, "loss.force_topk": True},
         ),
         (
             "--model.center-prior none --optimizer.clip-norm None",
@@ -108,6 +114,8 @@ def test_help_lists_a_flag_for_every_field(run):
         ("--config lambda.py", ["loss.box_loss", "not a lambda"]),
         ("--config quickstart --bach-size 2", ["--bach-size"]),
         ("--config quickstart --batch-size many", ["--batch-size", "many"]),
+        ("--config quickstart --seed auto", ["--seed", "auto"]),
+        ("--config", ["--config"]),
         ("--config quickstart --steps 0", ["schedule.steps must be above 0"]),
         ("--config quickstart --model.channels 31", ["model.channels (31)", "multiple"]),
         ("--config finetune", ["--data PATH"]),

@@ -1,5 +1,7 @@
 """A program for the first release, which uses each of its public names, arguments and flags.
 
+It has taken the upgrade steps of the changelog.
+
 Run it in a folder that holds `data` (COCO JSON), `resnet18.pth` and `model`. It writes its numbers to
 program.json.
 """
@@ -85,8 +87,7 @@ model = aa.AutoAssign(config=architecture, rngs=nnx.Rngs(1))
 assert model.config == architecture
 images, sizes = np.stack([scene.image for scene in scenes]), np.int32([[64, 64], [60, 50]])
 outputs = nnx.jit(lambda model: model(images=images, image_sizes=sizes, remat=True))(model)
-cls_logits, box_distances, objectness_logits = outputs
-outputs = aa.HeadOutputs(cls_logits, box_distances, objectness_logits)
+outputs = aa.HeadOutputs(outputs.cls_logits, outputs.box_distances, outputs.objectness_logits)
 mean, sigma = model.prior
 prior = aa.CenterPrior(mean=mean + 0.1, sigma=sigma)
 targets = aa.Targets(
@@ -96,7 +97,7 @@ targets = aa.Targets(
 )
 terms = aa.LossConfig(positive_term=positive, negative_term=negative, box_loss=box_loss, force_topk=True)
 boxes, prior_mass, count = aa.loss_normalizers(
-    prior=prior, targets=targets, image_shape=(64, 64), config=terms
+    prior=prior, targets=targets, image_shape=(64, 64), config=terms, grid=model.grid
 )
 normalizers = aa.Normalizers(boxes=2 * boxes, prior_mass=prior_mass, images=count)
 pos, neg, center = aa.autoassign_loss(outputs, prior, targets)
@@ -111,8 +112,8 @@ boxes, scores, labels, valid = aa.decode(outputs=outputs, image_sizes=sizes, con
 note("decode", aa.Detections(boxes, scores, labels, valid))
 
 assignment = aa.assign(outputs=outputs, prior=prior, targets=targets, config=aa.LossConfig(), image=1)
-boxes, labels, center_prior, confidence, positive_weights, negative_weights = assignment
-assignment = aa.Assignment(boxes, labels, center_prior, confidence, positive_weights, negative_weights)
+fields = "boxes", "labels", "center_prior", "confidence", "positive_weights", "negative_weights"
+assignment = aa.Assignment(*(getattr(assignment, name) for name in fields))
 note("assign", assignment)
 aa.draw_assignment(image=images[1], assignment=assignment, box=0).savefig("assignment.png")
 
@@ -127,7 +128,7 @@ detector = aa.Detector(
 )
 detector.decode = decoding
 detector.save(path="copy")
-boxes, scores, labels = detector.predict(images="data/images/val0.png", min_score=0)  # an upgrade step
+boxes, scores, labels = detector.predict(images="data/images/val0.png", min_score=0)
 note(
     "predict", aa.Prediction(boxes, scores, labels), detector.predict([sample.image, images[0]], min_score=0)
 )
@@ -172,7 +173,7 @@ def hungry(x, scale):
 
 options = {
     "retry": False,
-    "chunks": False,  # the changelog's upgrade step
+    "chunks": False,
     "split": None,
     "out_axes": 0,
     "keep_precision": "scale",

@@ -16,7 +16,7 @@ def trainer(workshop):
     with filelock.FileLock(workshop / "data.lock"):
         if not (workshop / "scenes").exists():
             write_data(workshop / "scenes")
-    return Trainer(workshop / "scenes", workshop / "compiled")
+    return Trainer(workshop / "scenes")
 
 
 @pytest.fixture(scope="session")

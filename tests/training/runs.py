@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import shutil
 import socket
@@ -11,12 +12,12 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import autoassign_jax as aa  # lazily, since the gpu tests run without the image decoders
 from autoassign_jax import load_config
 from autoassign_jax.config.records import with_fields
-from autoassign_jax.training.checkpoints import Checkpoints
 
 TINY = Path(__file__).with_name("tiny.py")
 STEPS = 12
@@ -46,7 +47,6 @@ def write_data(folder):
 @dataclasses.dataclass
 class Trainer:
     data: Path
-    cache: Path
 
     def config(self, out, **fields):
         dotted = {name.replace("__", "."): value for name, value in fields.items()}
@@ -57,8 +57,6 @@ class Trainer:
         environment = os.environ | {
             "JAX_PLATFORMS": "cpu",
             "JAX_NUM_CPU_DEVICES": str(devices),
-            "JAX_COMPILATION_CACHE_DIR": str(self.cache),
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         command = [sys.executable, "-m", module, "train", "--config", TINY, "--data", self.data]
         command += ["--out", out, "--runtime.checkpoint-minutes", "0", *flags]
@@ -94,12 +92,47 @@ def wait_for(condition, process):
         time.sleep(0.002)
 
 
+class _Announced(Exception):
+    pass
+
+
+class _StopAtFirstStep(logging.Handler):
+    def emit(self, record):
+        if record.getMessage().startswith("Training for"):
+            raise _Announced
+
+
+def begin(config, **options):
+    """`train`, up to where it announces its steps. The run is then recorded, and nothing compiled."""
+    logger, handler = logging.getLogger("autoassign_jax"), _StopAtFirstStep()
+    level = logger.level
+    logger.setLevel("INFO")
+    logger.addHandler(handler)
+    try:
+        with pytest.raises(_Announced):
+            aa.train(config, **options)
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def record_of(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
 def saved_steps(folder):
-    return Checkpoints(folder / "checkpoints", keep=2).steps()
+    return sorted(int(path.name) for path in folder.glob("checkpoints/*") if path.name.isdecimal())
+
+
+def arrays_at(step, folder):
+    """A checkpoint's arrays, read by Orbax alone, as docs/file-formats.md describes them."""
+    import orbax.checkpoint as ocp
+
+    return ocp.PyTreeCheckpointer().restore(folder.absolute() / "checkpoints" / str(step) / "state")
 
 
 def final_arrays(folder):
-    return Checkpoints(folder / "checkpoints", keep=2).read(STEPS).arrays
+    return arrays_at(STEPS, folder)
 
 
 def lines_of(folder):

@@ -17,10 +17,10 @@ Every later version must go on from it, so it is never written again."""
 
 
 def saved(folder, steps, *, best=None):
-    checkpoints = Checkpoints(folder, keep=2)
+    checkpoints = Checkpoints(folder)
     for step in steps:
         progress = Progress(architecture={}, step=step, best_step=best)
-        checkpoints.save(Checkpoint(progress, {"weights": np.full(1000, step, np.float32)}))
+        checkpoints.save(Checkpoint(progress, {"weights": np.full(1000, step, np.float32)}), keep=2)
     checkpoints.wait()
     return checkpoints
 
@@ -52,10 +52,17 @@ logging.getLogger("autoassign_jax").info("ours")
     assert done.stderr == "INFO:autoassign_jax:ours\n"
 
 
+def test_what_a_kill_left_of_a_deletion_is_removed_by_the_next_save(tmp_path):
+    saved(tmp_path, [2, 3])
+    (tmp_path / "1/state").mkdir(parents=True)
+    (tmp_path / "2/_CHECKPOINT_METADATA").write_text("{")
+    assert saved(tmp_path, [4]).steps() == [3, 4]
+
+
 def test_changed_contents_are_noticed_and_set_aside(tmp_path, caplog):
     checkpoints, record = saved(tmp_path, [1, 2]), tmp_path / "2/progress/metadata"
     record.write_text(record.read_text().replace('"step": 2', '"step": 3'))
-    assert checkpoints.newest().arrays["weights"][0] == 1
+    assert checkpoints.resume().arrays["weights"][0] == 1
     assert "checksum" in caplog.text
     assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2.damaged"]
 
@@ -65,7 +72,7 @@ def test_if_none_can_be_read_the_run_stops_and_nothing_is_moved(tmp_path):
     for step in "12":
         shutil.rmtree(tmp_path / step / "state")
     with pytest.raises(aa.TrainingError, match="No checkpoint"):
-        checkpoints.newest()
+        checkpoints.resume()
     assert checkpoints.steps() == [1, 2]
 
 
@@ -73,7 +80,7 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     checkpoints, record = saved(tmp_path, [1]), tmp_path / "1/progress/metadata"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
     with pytest.raises(aa.InputError, match="Upgrade"):
-        checkpoints.newest()
+        checkpoints.resume()
 
 
 @pytest.mark.slow

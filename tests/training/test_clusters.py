@@ -5,18 +5,16 @@ import os
 import signal
 import subprocess
 import sys
-import types
 from unittest import mock
 
 import jax
 import pytest
 
-from autoassign_jax import Config, InputError, OutOfMemoryError, RuntimeConfig, TrainingError, files, train
-from autoassign_jax.training import hosts, memory, run_folder
-from autoassign_jax.training.compiled_step import CompiledStep
+from autoassign_jax import Config, InputError, RuntimeConfig, files, train
+from autoassign_jax.training import hosts
 from autoassign_jax.training.slurm import own_gpus
+from autoassign_jax.training.store import RunStore
 from tests.training.runs import assert_same_run, copy_up_to, finish
-from tests.training.test_memory import run_out_of_memory, stepper_of
 
 FOUR = {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_GPUS_ON_NODE": "4"}
 
@@ -88,38 +86,6 @@ def test_sigterm_while_hosts_start_ends_them_and_other_ranks_resume_the_run(trai
     assert_same_run(new_leader, reference)
 
 
-@pytest.fixture
-def two_gpus(monkeypatch):
-    """A step whose devices each need 10 for an image in float32, and half as much in bfloat16."""
-
-    def compiled(step, *_):
-        need = step.memory.micro_batch_size * (5 if step.memory.bfloat16 else 10)
-        sizes = types.SimpleNamespace(temp_size_in_bytes=need, argument_size_in_bytes=0)
-        return types.SimpleNamespace(memory_analysis=lambda: sizes)
-
-    monkeypatch.setattr(CompiledStep, "compiled", compiled)
-    monkeypatch.setattr(CompiledStep, "platform", property(lambda _: "gpu", lambda *_: None), raising=False)
-    return stepper_of(8)
-
-
-def test_the_step_is_fitted_to_the_fullest_gpu_before_it_runs(two_gpus, monkeypatch):
-    def plan(free_on_second):
-        monkeypatch.setattr(memory, "free_bytes", lambda device: [999, free_on_second][device.id])
-        chosen = memory.fitted(two_gpus, (64, 64), 8).memory
-        return chosen.micro_batch_size, chosen.bfloat16
-
-    assert [plan(free) for free in (999, 30, 8)] == [(8, False), (2, False), (1, True)]
-    with pytest.raises(TrainingError, match="does not fit on one of the devices"):
-        plan(4)
-
-
-def test_no_second_step_is_started_on_gpus_that_may_be_stuck(two_gpus):
-    steps = []
-    with pytest.raises(OutOfMemoryError, match="micro-batch-size"):
-        memory.recovering(lambda step: (steps.append(step), run_out_of_memory()), two_gpus)
-    assert len(steps) == 1
-
-
 HOLDER = """
 import fcntl, pathlib, socket, sys, time
 def flock(*_): raise OSError({number}, "no locks here")
@@ -144,11 +110,11 @@ def test_without_flock_a_live_run_is_respected_and_a_killed_one_is_not(tmp_path,
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as holder:
         try:
             assert holder.stdout.readline() == "held\n"
-            with pytest.raises(InputError, match="Another process"), run_folder.claimed(tmp_path):
+            with pytest.raises(InputError, match="Another process"), RunStore(str(tmp_path)).claimed():
                 pass
         finally:
             holder.kill()
     assert (tmp_path / ".lock.lease").exists()
-    with run_folder.claimed(tmp_path):
+    with RunStore(str(tmp_path)).claimed():
         pass
     assert not (tmp_path / ".lock.lease").exists()

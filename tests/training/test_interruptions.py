@@ -1,7 +1,6 @@
 """A run survives kills, signals, damaged checkpoints and a full disk."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 import random
@@ -15,7 +14,6 @@ import pytest
 
 from autoassign_jax import InputError, train
 from autoassign_jax.training.history import read_history
-from autoassign_jax.training.signals import StopRequest
 from tests.training.runs import STEPS, assert_same_run, copy_up_to, finish, lines_of, saved_steps, wait_for
 
 pytestmark = pytest.mark.slow
@@ -100,21 +98,12 @@ def test_a_closed_terminal_and_ctrl_c_with_a_closed_pipe_each_save(trainer, refe
 
 def test_ctrl_c_during_the_first_compilation_ends_the_process_cleanly(trainer, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
-    process = dataclasses.replace(trainer, cache=tmp_path / "empty").start(tmp_path / "run")
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "empty"))
+    process = trainer.start(tmp_path / "run")
     assert any("MLIR module conversion jit(step)" in line for line in process.stdout)
     time.sleep(0.5)
     process.send_signal(signal.SIGINT)
     assert "Traceback" not in finish(process, status=130)
-
-
-def test_a_hang_up_that_nohup_ignores_stays_ignored():
-    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        with StopRequest() as request:
-            signal.raise_signal(signal.SIGHUP)
-    finally:
-        signal.signal(signal.SIGHUP, previous)
-    assert request.number == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets a limit of another process")

@@ -124,7 +124,7 @@ def test_a_run_that_loses_its_state_midway_goes_on_from_the_last_good_one(traine
     run = aa.train(trainer.config(tmp_path / "run"), callbacks=[fail_once]).folder
     assert steps == [*range(1, 11), *range(9, 13)]  # the checkpoint is that of the evaluation after step 8
     assert_same_run(run, reference)
-    checkpoints = Checkpoints(run / "checkpoints", keep=2)
+    checkpoints = Checkpoints(run / "checkpoints")
     assert [checkpoints.read(step).progress.memory["micro_batch_size"] for step in (8, 12)] == [2, 1]
 
 
@@ -138,9 +138,7 @@ def test_a_run_under_a_real_memory_cap_ends_as_an_uncapped_one(trainer, tmp_path
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ran out of memory" in done.stdout and "micro-batches of 4" in done.stdout
-    capped, free = (
-        Checkpoints(tmp_path / run / "checkpoints", keep=2).newest() for run in ("capped", "free")
-    )
+    capped, free = (Checkpoints(tmp_path / run / "checkpoints").newest() for run in ("capped", "free"))
     assert capped.progress.memory["micro_batch_size"] < free.progress.memory["micro_batch_size"] == 8
     assert [line["step"] for line in lines_of(tmp_path / "capped")] == [1, 2]
     for name, array in free.arrays.items():

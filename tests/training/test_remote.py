@@ -46,16 +46,16 @@ def test_a_remote_run_survives_kills_and_ends_as_an_unbroken_one(
 
 
 def test_a_damaged_remote_checkpoint_is_set_aside_but_a_failed_download_is_no_damage(bucket, monkeypatch):
-    checkpoints = Checkpoints(place(f"{bucket}/checkpoints"), keep=2)
+    checkpoints = Checkpoints(place(f"{bucket}/checkpoints"))
     for step in (1, 2):
-        checkpoints.save(Checkpoint(Progress(architecture={}, step=step), {"x": np.float32([step])}))
+        checkpoints.save(Checkpoint(Progress(architecture={}, step=step), {"x": np.float32([step])}), keep=2)
     checkpoints.wait()
     with monkeypatch.context() as patch, pytest.raises(OSError, match="503"):
         patch.setattr("tests.bucket.Bucket._open", mock.Mock(side_effect=RuntimeError("503")))
-        checkpoints.newest()
+        checkpoints.resume()
     assert checkpoints.steps() == [1, 2]
     (checkpoints.folder / "2/progress/metadata").write_text("{")
-    assert checkpoints.newest().arrays["x"] == 1
+    assert checkpoints.resume().arrays["x"] == 1
     assert checkpoints.steps() == [1] and "2.damaged/progress/metadata" in files_under(checkpoints.folder)
 
 
@@ -109,10 +109,3 @@ def test_what_cannot_be_written_is_refused_and_leaves_no_local_folder(
         with pytest.raises(InputError, match=r"only local folders and gs://|Cannot reach gs://foreign"):
             use(url)
     assert not list(Path().iterdir())
-
-
-def test_a_folder_that_the_first_release_made_of_an_address_is_still_used(tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(tmp_path)
-    Path("gs:/bucket/run").mkdir(parents=True)
-    assert place("gs://bucket/run") == tmp_path / "gs:/bucket/run"
-    assert "local folder" in caplog.text

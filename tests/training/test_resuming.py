@@ -9,12 +9,11 @@ import pytest
 import autoassign_jax as aa
 from autoassign_jax.cli.train import parse_config
 from autoassign_jax.config.records import with_fields
-from autoassign_jax.config.stored import CODE_FIELDS
+from autoassign_jax.config.training import CODE_FIELDS
 from autoassign_jax.models.tensors import tensors_of
-from autoassign_jax.training.checkpoints import Checkpoints
-from autoassign_jax.training.opening import open_run
+from autoassign_jax.splits import load_splits
 from tests.commands import run_command
-from tests.training.runs import STEPS, TINY, copy_up_to, lines_of
+from tests.training.runs import STEPS, TINY, arrays_at, begin, copy_up_to, lines_of, record_of
 
 CLASSES = ("circle", "square", "triangle")
 
@@ -44,6 +43,7 @@ def move_a_box(record):
 def as_released(record):
     record["format_version"] = 1
     del record["class_names"], record["working_directory"], record["status"], record["selection"]
+    del record["chosen"]
 
 
 @pytest.mark.slow
@@ -61,7 +61,7 @@ def test_after_a_corrected_label_the_refusal_names_init_from_which_takes_the_las
     with pytest.raises(aa.InputError, match=f"--init-from {run} "):
         aa.train(trainer.config(run, data__path=data))
     model = aa.build_model(trainer.config(tmp_path / "new", init_from=run), CLASSES)
-    arrays = Checkpoints(run / "checkpoints", keep=2).read(3).arrays
+    arrays = arrays_at(3, run)
     np.testing.assert_equal(
         tensors_of(model), {name: arrays[f"average.{name}"] for name in tensors_of(model)}
     )
@@ -78,8 +78,8 @@ def test_a_released_run_whose_labels_now_read_otherwise_resumes_and_says_so(
         aa.train(trainer.config(run, data__path=data))
     edit_json(run / "config.json", as_released)
     for _ in range(2):
-        with open_run(trainer.config(run, data__path=data)) as opened:
-            assert opened.progress.step == 3
+        begin(trainer.config(run, data__path=data))
+    assert caplog.text.count("checkpoint of step 3") == 2
     assert caplog.text.count("resumes on the corrected ones") == 1
 
 
@@ -114,18 +114,17 @@ def begun(trainer, tmp_path, monkeypatch):
         str(tmp_path / "run"),
     )
     config = with_fields(parse_config(flags), {"loss.method": aa.dw_loss})
-    with open_run(config) as run:
-        (run.folder / "metrics.jsonl").write_text('{"step": 1}\n')
+    begin(config)
+    (tmp_path / "run/metrics.jsonl").write_text('{"step": 1}\n')
     monkeypatch.chdir(tmp_path)
-    return with_fields(config, {"auto": (), "data.augment.flip_probability": 0.5})
+    return with_fields(config, {"loss.force_topk": False, "data.augment.flip_probability": 0.5})
 
 
 def test_resume_needs_no_other_flag_and_works_from_anywhere(begun, trainer, tmp_path):
     (tmp_path / "run").rename(tmp_path / "moved")
     resumed = parse_config(["--resume", "moved"])
     assert resumed == with_fields(begun, {"out": "moved", "data.path": trainer.data})
-    with open_run(resumed):
-        pass
+    begin(resumed)
 
 
 def test_a_runs_config_json_is_a_config(begun):
@@ -134,8 +133,7 @@ def test_a_runs_config_json_is_a_config(begun):
 
 def test_a_run_with_code_of_its_own_asks_for_its_config_file(trainer, tmp_path):
     config = trainer.config(tmp_path, seed=7)
-    with open_run(config):
-        pass
+    begin(config)
     with pytest.raises(aa.InputError, match=r"model.backbone.build is Patches.*--config FILE"):
         parse_config(["--resume", str(tmp_path)])
     resumed = parse_config(["--resume", str(tmp_path), "--config", str(TINY)])
@@ -166,8 +164,10 @@ def test_the_fields_that_hold_code_are_all_known():
 
 
 def test_a_subset_of_the_classes_keeps_their_boxes_and_ids(trainer, tmp_path):
-    with open_run(trainer.config(tmp_path, data__classes=["triangle", "circle"])) as run:
-        subset = run.plan.dataset
+    config = trainer.config(tmp_path, data__classes=["triangle", "circle"])
+    begin(config)
+    assert record_of(tmp_path)["class_names"] == ["circle", "triangle"]
+    subset = load_splits(config.data, None, None).train
     assert (subset.class_names, subset.category_ids) == (("circle", "triangle"), (10, 12))
     for sample, whole in zip(subset, aa.open_dataset(trainer.data), strict=True):
         np.testing.assert_equal(sample.boxes, whole.boxes[whole.labels != 1])

@@ -124,9 +124,7 @@ def test_a_run_that_a_callback_ends_resumes_bit_for_bit(finished, tmp_path):
     steps = []
     train(config_of(tmp_path), lambda step, _: steps.append(step))
     assert steps == [3, 4]
-    got, want = (
-        Checkpoints(run / "checkpoints", keep=2).newest().arrays for run in (tmp_path, finished[1].folder)
-    )
+    got, want = (Checkpoints(run / "checkpoints").newest().arrays for run in (tmp_path, finished[1].folder))
     np.testing.assert_equal(got, want)
 
 

@@ -1,6 +1,6 @@
-"""The recipe's choices follow from the images and boxes, give way to the user's, and are kept by a run."""
+"""The choices for "auto" follow from the images and boxes, give way to the user's, and are kept by a run."""
 
-import json
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +9,11 @@ import pytest
 import autoassign_jax as aa
 from autoassign_jax.cli.train import parse_config
 from autoassign_jax.config.records import with_fields
-from autoassign_jax.data import recipe
-from autoassign_jax.data.augment import plain_example
-from autoassign_jax.data.plan import BatchPlan
-from autoassign_jax.data.views import Views
+from autoassign_jax.data.loader import Pipeline
+from autoassign_jax.data.resolve import resolve_cache
 from autoassign_jax.models.tensors import tensors_of
-from autoassign_jax.structures import Extract
-from autoassign_jax.training.checkpoints import Checkpoints
-from autoassign_jax.training.compiled_step import CompiledStep
-from autoassign_jax.training.features import feature_bytes, feature_extractor
-from autoassign_jax.training.opening import open_run
-from autoassign_jax.training.step import MemoryPlan
+from tests.data.test_crops import Extractor
+from tests.training.runs import arrays_at, begin, record_of
 
 AUTO = aa.load_config("finetune_auto")
 SCENES = aa.generate_scenes(12, seed=0, size=64)
@@ -33,12 +27,8 @@ def data(size=(480, 640), side=50, boxes=5, count=100):
 
 
 def fitted(dataset, config=AUTO, width=384):
-    chosen = recipe.Recipe(config)
-    chosen.fit_to_data(dataset)
-    vit = aa.ViTConfig(blocks=12, width=width)
-    chosen.fit_cache(dataset, feature_bytes(with_fields(config.model, {"backbone.vit": vit})))
-    chosen.log()
-    return chosen.config
+    """With a frozen DINOv2 of this width, whose three taps are kept as float16."""
+    return resolve_cache(aa.resolve(config, dataset), dataset, feature_bytes=3 * width * 2)
 
 
 def test_the_size_follows_the_objects_share_of_the_image_and_not_its_pixels():
@@ -74,14 +64,12 @@ def test_the_views_fill_the_cache_without_overflowing_it_for_a_backbone_of_any_w
     assert config.data.cached_views == pytest.approx(
         0.4 * 2**30 / 20 / (28 * 21 * (6 * width + 768)), rel=0.35
     )
-    plan = BatchPlan(dataset, config.data, batch_size=2, seed=0)
 
-    def zeros(images):
-        return [np.zeros((len(x) // 16, x.shape[1] // 16, 3 * width), np.float16) for x in images]
+    def zeros(image):
+        return np.zeros((len(image) // 16, image.shape[1] // 16, 3 * width), np.float16)
 
-    views = Views(plan, lambda index, _: plain_example(dataset[index]), Extract(zeros, 1))
-    for seed in range(1000):
-        views(seed % 20, np.random.default_rng(seed))
+    pipeline = Pipeline(dataset, config, Extractor(zeros, batch_size=1, channels=3 * width))
+    assert len(list(itertools.islice(pipeline.batches(), 200))) == 200
     assert "cache is full" not in caplog.text
 
 
@@ -99,13 +87,36 @@ def test_each_choice_is_logged_as_its_flag(caplog):
     config = fitted(data((2000, 3000), 30))
     flags = [word for line in caplog.text.splitlines() if line.startswith("  --") for word in line.split()]
     assert parse_config(["--config", "finetune_auto", *flags]) == with_fields(
-        config, {"auto": ["batch_size"]}
+        config, {"schedule.epochs": "auto"}
     )
 
 
-def test_an_unknown_field_is_refused():
-    with pytest.raises(aa.InputError, match=r"auto names data\.size"):
-        fitted(data(), with_fields(AUTO, {"auto": ["data.size"]}))
+def test_a_value_is_obeyed_even_if_it_is_the_default():
+    config = fitted(data(boxes=500), with_fields(AUTO, {"schedule.epochs": 12, "decode.max_detections": 100}))
+    assert (config.schedule.steps, config.decode.max_detections) == (None, 100)
+
+
+def test_resolving_again_changes_nothing():
+    config = aa.resolve(AUTO, data())
+    assert aa.resolve(config, data(side=6, boxes=500)) == config
+
+
+def test_train_and_build_model_make_the_choices_of_resolve(tmp_path):
+    config, sets = tiny(tmp_path), {"train_data": SCENES[:8], "val_data": SCENES[8:]}
+    resolved = aa.resolve(config, SCENES[:8])
+    begin(config, **sets)
+    stored = aa.load_config(tmp_path / "config.json")
+    assert stored == with_fields(resolved, {"data.cached_views": stored.data.cached_views})
+    assert (
+        aa.build_model(config, SCENES[:8]).config.strides == stored.model.strides != aa.ModelConfig().strides
+    )
+
+
+def test_the_sections_of_an_unresolved_config_have_their_defaults():
+    config = tiny("run")
+    detector = aa.Detector(aa.build_model(config, ["a"]), ["a"], resize=AUTO.data.resize, decode=AUTO.decode)
+    assert (detector.resize, detector.decode) == (aa.ResizeConfig(), aa.DecodeConfig())
+    assert detector.model.config.strides == aa.ModelConfig().strides
 
 
 def tiny(out):
@@ -123,17 +134,6 @@ def tiny(out):
         "runtime": aa.RuntimeConfig(checkpoint_minutes=0, evaluations=1, report=False),
     }
     return with_fields(AUTO, changes)
-
-
-@pytest.mark.slow
-def test_views_of_any_sizes_get_their_own_features_in_one_batch(tmp_path):
-    with open_run(tiny(tmp_path), SCENES[:8], SCENES[8:]) as run:
-        architecture = aa.build_model(run.config, SCENES.class_names).config
-        state = run.last_good_state(CompiledStep(run.config, architecture, MemoryPlan(micro_batch_size=1)))
-    images = [SCENES[0].image, SCENES[1].image[:32], SCENES[2].image[:, :48]]
-    alone, together = (feature_extractor(architecture, state, batch_size=n).compute(images) for n in (1, 4))
-    for got, want in zip(together, alone, strict=True):
-        np.testing.assert_allclose(got, want, rtol=2e-3, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -156,12 +156,9 @@ def test_a_broken_run_keeps_its_choices_under_other_rules_and_ends_bit_for_bit(t
     aa.train(tiny(tmp_path / "whole"), **sets)
     with pytest.raises(StopIteration):
         aa.train(tiny(tmp_path / "broken"), **sets, callbacks=[end])
-    stored = json.loads((tmp_path / "broken/config.json").read_text())["config"]["data"]["cached_views"]
-    monkeypatch.setattr(recipe, "MAX_VIEWS", 1)
-    with open_run(tiny(tmp_path / "new"), *sets.values()) as new:
-        assert new.config.data.cached_views == 1 < stored
+    monkeypatch.setattr("autoassign_jax.data.resolve.MAX_VIEWS", 1)
+    begin(tiny(tmp_path / "new"), **sets)
+    new, stored = (record_of(tmp_path / name)["config"]["data"]["cached_views"] for name in ("new", "broken"))
+    assert new == 1 < stored
     aa.train(tiny(tmp_path / "broken"), **sets)
-    got, want = (
-        Checkpoints(tmp_path / x / "checkpoints", keep=2).read(6).arrays for x in ("broken", "whole")
-    )
-    np.testing.assert_equal(got, want)
+    np.testing.assert_equal(arrays_at(6, tmp_path / "broken"), arrays_at(6, tmp_path / "whole"))

@@ -1,4 +1,4 @@
-"""The data that a run trains and validates on."""
+"""Which images a run trains on, and which it validates on, so that its AP is honest."""
 
 import dataclasses
 import hashlib
@@ -10,21 +10,27 @@ import numpy as np
 
 from autoassign_jax.config.data import DataConfig
 from autoassign_jax.config.training import Config
-from autoassign_jax.data.checks import check_boxes, check_classes, check_copies, readable_images
-from autoassign_jax.data.dataset import Dataset, path_of
-from autoassign_jax.data.holdout import Side, hold_out
-from autoassign_jax.data.open import Splits, open_splits, share_classes
+from autoassign_jax.data.checks import (
+    check_boxes,
+    check_classes,
+    readable_images,
+    scan_images,
+    training_subset,
+)
+from autoassign_jax.data.dataset import Dataset, has_targets, is_labelled, path_of, with_classes
+from autoassign_jax.data.holdout import Side, check_copies, hold_out
 from autoassign_jax.data.problems import Problems, raise_errors, summarize
-from autoassign_jax.data.scan import scan_images
 from autoassign_jax.data.scenes import generate_scenes
-from autoassign_jax.data.subset import has_targets, is_labelled, training_subset, with_classes
-from autoassign_jax.data.tfds.default import ensure_coco, has_local_coco
 from autoassign_jax.errors import require
+from autoassign_jax.formats.open import Splits, open_splits, share_classes
+from autoassign_jax.formats.tfds.prepare import ensure_coco, has_local_coco
 from autoassign_jax.remote import is_url
 
 logger = logging.getLogger(__name__)
 
 TRAINING_SCENES, VALIDATION_SCENES = 2048, 128
+SELECTION = 2
+"""The version of these rules. A run keeps the one that it began with, and migrations.py has the earlier."""
 
 
 class RunData(NamedTuple):
@@ -38,6 +44,7 @@ class RunData(NamedTuple):
     problems: Problems
     notes: list[str]
     """What was done to choose them, for the log."""
+    selection: int = SELECTION
     is_corrected: bool = False
     """Whether the run began on these very files, which were then read wrongly."""
 
@@ -54,10 +61,11 @@ def load_splits(config: DataConfig, train: Dataset | None, val: Dataset | None) 
         dataset = with_classes(dataset, config.classes) if config.classes else dataset
         return readable_images(dataset, problems, name=name)
 
-    train = usable(train, "the training set")
-    if val is not None:
-        val = usable(val, "the validation set")
-        val = train if is_one_set and len(val) == len(train) else val
+    if val is not None and is_one_set and len(val) == len(train):
+        train = val = usable(train, "the training set")
+    else:
+        train = usable(train, "the training set")
+        val = None if val is None else usable(val, "the validation set")
     raise_errors(problems)
     return Splits(train, val, test and scan_images(test, Problems()), problems)
 

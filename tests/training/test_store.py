@@ -7,21 +7,20 @@ import jax.numpy as jnp
 import pytest
 
 from autoassign_jax import InputError, TrainingError, train
-from autoassign_jax.training.opening import open_run
-from tests.training.runs import finish, lines_of, saved_steps
+from tests.training.runs import begin, finish, lines_of, record_of, saved_steps
 
 
 @pytest.fixture
 def started(trainer, tmp_path):
-    with open_run(trainer.config(tmp_path / "run")) as run:
-        (run.folder / "metrics.jsonl").write_text('{"step": 1}\n')
-        return run.folder
+    begin(trainer.config(tmp_path / "run"))
+    (tmp_path / "run/metrics.jsonl").write_text('{"step": 1}\n')
+    return tmp_path / "run"
 
 
 def test_a_folder_where_no_step_was_taken_is_free(trainer, tmp_path):
     for seed in (1, 2):
-        with open_run(trainer.config(tmp_path, seed=seed)):
-            assert json.loads((tmp_path / "config.json").read_text())["config"]["seed"] == seed
+        begin(trainer.config(tmp_path, seed=seed))
+        assert record_of(tmp_path)["config"]["seed"] == seed
 
 
 def test_a_model_whose_checkpoints_were_deleted_is_not_trained_over(trainer, started):
@@ -43,13 +42,38 @@ def test_a_changed_config_is_refused_with_the_fields_that_differ(trainer, starte
 
 def test_the_data_may_move_but_not_change(trainer, started, tmp_path):
     moved = shutil.copytree(trainer.data, tmp_path / "moved")
-    with open_run(trainer.config(started, data__path=moved)):
-        pass
+    begin(trainer.config(started, data__path=moved))
     record = json.loads((moved / "train.json").read_text())
     record["annotations"][0]["bbox"][0] += 1
     (moved / "train.json").write_text(json.dumps(record))
     with pytest.raises(InputError, match="holds another run"):
         train(trainer.config(started, data__path=moved))
+
+
+def test_a_trial_with_a_value_is_not_taken_for_the_run_that_leaves_it_to_the_data(trainer, tmp_path):
+    begin(trainer.config(tmp_path / "run", schedule__epochs="auto", schedule__steps=20))
+    (tmp_path / "run/metrics.jsonl").write_text('{"step": 1}\n')
+    real = trainer.config(tmp_path / "run", schedule__epochs="auto")
+    with pytest.raises(InputError, match=r"schedule\.steps: 20 there, 'auto' now"):
+        train(real)
+    begin(real, if_taken="new_folder")
+    assert record_of(tmp_path / "run-2")["config"]["schedule"]["steps"] > 20
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is damaged"),
+        ("[]", "is damaged"),
+        ('{"format_version": 1, "config": 3}', "is damaged"),
+        ('{"format_version": 99}', "Upgrade"),
+    ],
+)
+def test_a_record_that_cannot_be_used_is_refused_and_left_alone(trainer, tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        train(trainer.config(tmp_path))
+    assert (tmp_path / "config.json").read_text() == text
 
 
 def test_a_folder_with_other_results_is_refused(trainer, tmp_path):

@@ -1,0 +1,227 @@
+"""What earlier releases stored, in today's form. Nothing else in the package knows of them.
+
+A model or a record gets the keys that it lacks. A run resumes with the settings, the split and the images
+that it began with.
+"""
+
+import collections
+import contextlib
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from autoassign_jax.config.data import DataConfig
+from autoassign_jax.config.records import flatten, from_record, nested, with_fields
+from autoassign_jax.config.run_record import RunRecord
+from autoassign_jax.config.training import Config
+from autoassign_jax.data import corrections
+from autoassign_jax.data.checks import readable_images
+from autoassign_jax.data.dataset import Dataset, Sample, file_of, is_target, with_classes
+from autoassign_jax.data.holdout import Side
+from autoassign_jax.data.problems import Problems, raise_errors
+from autoassign_jax.errors import InputError
+from autoassign_jax.formats.detect import detect
+from autoassign_jax.formats.open import Splits, named_splits, share_classes
+from autoassign_jax.remote import Place
+from autoassign_jax.splits import RunData, data_digest, data_path, given_splits, sides_of
+
+logger = logging.getLogger(__name__)
+
+BEFORE_THEY_EXISTED = {
+    "min_images_per_step": 1,
+    "model.strides": [8, 16, 32, 64, 128],
+    "model.point_offset": 0.0,
+    "model.matmul_precision": "default",
+    "model.backbone.vit.trained_blocks": 0,
+    "model.backbone.vit.detail_weights": "timm/resnet18.a1_in1k",
+    "model.backbone.vit.blocks": None,
+    "model.backbone.vit.width": None,
+    "model.backbone.vit.swiglu": False,
+    "loss.method": None,
+    "decode.threshold_on": "class",
+    "decode.class_agnostic": False,
+    "decode.voting_iou": None,
+    "decode.tile": None,
+    "data.box_format": None,
+    "data.classes": [],
+    "data.canvas": None,
+    "data.cached_views": 0,
+    "data.cache_gib": 4.0,
+    "data.augment.transform": None,
+    "data.augment.quarter_turn_probability": 0.0,
+    "data.augment.mosaic_probability": 0.0,
+    "data.augment.mosaic_until": 0.85,
+    "optimizer.build": None,
+}
+"""For each field that a stored config may lack, the value that gives its behaviour. Defaults may change."""
+_FORMER_MIN_SCORE = 0.3
+_ONCE_FIXED = ["batch_size", "loss.force_topk", "data.augment.flip_probability", "schedule.epochs"]
+"""Shipped configs now leave these to the data, so the command that began a run no longer gives them."""
+_MISREAD_SELECTION, _PERMUTED_SELECTION = 0, 1
+"""Both held out images at random. The first also read some labels wrongly."""
+
+
+def completed(record: dict[str, Any], section: str = "") -> dict[str, Any]:
+    """A stored config, or its `section` such as "model.", with the fields that did not exist yet."""
+    later = {name: value for name, value in BEFORE_THEY_EXISTED.items() if name.startswith(section)}
+    return nested(
+        {name.removeprefix(section): value for name, value in later.items()} | dict(flatten(record))
+    )
+
+
+def upgraded_model(record: dict[str, Any]) -> dict[str, Any]:
+    """A model.json with today's keys. Its architecture, like a checkpoint's, is `completed` when read."""
+    sections = {
+        "resize": completed(record["resize"], "data.resize."),
+        "decode": completed(record["decode"], "decode."),
+    }
+    return {"min_score": _FORMER_MIN_SCORE, "training": None} | record | sections
+
+
+def upgraded_run(record: dict[str, Any], folder: Place) -> dict[str, Any]:
+    """The config.json of the run in `folder`, with today's keys."""
+    config = completed(record["config"])
+    if "chosen" in record:
+        return record | {"config": config}
+    chosen = [*config.pop("auto", []), *_ONCE_FIXED]
+    # Version 1 stored no status, and drew its picture once it had finished.
+    last_step = folder / "checkpoints" / str(config["schedule"]["steps"])
+    is_finished = (folder / "detections.png").exists() or (
+        last_step.exists() and (folder / "eval.json").exists()
+    )
+    former = {
+        "status": "finished" if is_finished else "running",
+        "selection": _PERMUTED_SELECTION if "class_names" in record else _MISREAD_SELECTION,
+        "class_names": _class_names_of_model(folder),
+        "working_directory": "",
+    }
+    return former | record | {"config": config, "chosen": list(dict.fromkeys(chosen))}
+
+
+def _class_names_of_model(folder: Place) -> list[str] | None:
+    """The first runs named their classes only in the model, from the first evaluation on."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads((folder / "model" / "model.json").read_bytes())["class_names"]
+    return None
+
+
+def with_former_defaults(config: Config, record: RunRecord) -> Config:
+    """What the command that began this run meant at the time."""
+    if record.selection > _PERMUTED_SELECTION:
+        return config
+    stored, schedule = record.fields, config.schedule
+    names = ["data.keep_empty_images"] * config.data.keep_empty_images
+    if schedule.epochs == stored["schedule.epochs"] and (schedule.min_steps, schedule.max_steps) == (1, None):
+        # These once overruled --schedule.epochs.
+        names += ["schedule.min_steps", "schedule.max_steps"]
+        names += ["schedule.steps"] * (schedule.steps is None and "schedule.steps" in record.chosen)
+    return with_fields(config, {name: stored[name] for name in names})
+
+
+def former_data(
+    record: RunRecord, config: Config, train: Dataset | None, val: Dataset | None
+) -> RunData | None:
+    """The images that a run began with under earlier rules. None for a later run, and for other data."""
+    if record.selection > _PERMUTED_SELECTION:
+        return None
+    data = _permuted_selection(config.data, config.seed, train, val)
+    if data.digest == record.data_digest:
+        return data
+    train, val = _read_by_pillow(data.train), _read_by_pillow(data.val)
+    if data_digest(train, val) == record.data_digest:
+        return data._replace(train=train, val=val, digest=record.data_digest)
+    kinds = corrections.corrections(data.train, data.val) if record.selection == _MISREAD_SELECTION else []
+    if not kinds:
+        return None
+    # Where the wrong reading cannot be replayed, the data must be where it was.
+    is_same = data_digest(*map(corrections.as_first_read, (data.train, data.val))) == record.data_digest
+    is_in_place = config.data.path == record.fields["data.path"]
+    if not (is_same or (is_in_place and set(kinds) - corrections.REPLAYED)):
+        return None
+    logger.warning(
+        "The release that began this run read its labels wrongly (%s). It resumes on the corrected ones.",
+        ", ".join(kinds),
+    )
+    return data._replace(is_corrected=True)
+
+
+def former_sides(record: RunRecord, folder: Place) -> dict[str, Side]:
+    """The split of a run that did not store it, if its data is still there and unchanged."""
+    with contextlib.suppress(InputError, OSError):
+        fields = record.config["data"]
+        data = from_record(DataConfig, fields | {"augment": {}})
+        began_in = Path(record.working_directory)
+        places = {name: began_in / fields[name] for name in ("path", "images") if fields[name]}
+        if places or data.default == "scenes":
+            former = _permuted_selection(with_fields(data, places), record.config["seed"], None, None)
+            if former.digest == record.data_digest:
+                return former.sides
+    logger.warning(
+        "%s does not record its images, and its data has moved or changed. Images that it was trained on may "
+        "be held out now, which flatters the AP. To be sure, give a validation split of your own.",
+        folder,
+    )
+    return {}
+
+
+def _permuted_selection(config: DataConfig, seed: int, train: Dataset | None, val: Dataset | None) -> RunData:
+    splits = given_splits(config, train, val, _named_splits)
+    if splits.val is None:
+        train, val = _permuted_split(splits.train, config.val_fraction, seed)
+    else:
+        train, val = share_classes(splits.train, splits.val)
+    if config.classes:
+        train, val = with_classes(train, config.classes), with_classes(val, config.classes)
+    problems = Problems()
+    train = readable_images(train[: config.max_train_images], problems, name="the training set")
+    val = readable_images(val[: config.max_val_images], problems, name="the validation set")
+    raise_errors(problems)
+    used = train.select(
+        at
+        for at, sample in enumerate(train)
+        if min(sample.height, sample.width) >= config.min_image_size
+        and (config.keep_empty_images or is_target(sample).any())
+    )
+    return RunData(used, val, data_digest(used, val), sides_of(train, val), problems, [], _PERMUTED_SELECTION)
+
+
+def _named_splits(config: DataConfig) -> Splits:
+    return named_splits(detect(data_path(config), config.images, config.box_format), config)[0]
+
+
+def _permuted_split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
+    classes = [set(sample.labels.tolist()) for sample in dataset]
+    remaining = collections.Counter(label for labels in classes for label in labels)
+    wanted = min(max(1, round(fraction * len(dataset))), len(dataset) - 1)
+    order = np.random.default_rng(seed).permutation(len(dataset)).tolist()
+
+    def can_spare(index: int) -> bool:
+        return all(remaining[label] > 1 for label in classes[index])
+
+    first = next((index for index in order if classes[index] and can_spare(index)), None)
+    if first is None:
+        return dataset, dataset
+    held: set[int] = set()
+    for index in dict.fromkeys([first, *order]):
+        if len(held) < wanted and can_spare(index):
+            held.add(index)
+            remaining.subtract(classes[index])
+    return dataset.select(i for i in range(len(dataset)) if i not in held), dataset.select(sorted(held))
+
+
+def _read_by_pillow(dataset: Dataset) -> Dataset:
+    """Such a run left out, as unreadable, the JPEGs and TIFFs that Pillow does not read."""
+    return dataset.select(at for at, sample in enumerate(dataset) if _pillow_reads(sample))
+
+
+def _pillow_reads(sample: Sample) -> bool:
+    file = file_of(sample)
+    if file is None or not file.path.lower().endswith((".jpg", ".jpeg", ".tif", ".tiff")):
+        return True
+    with contextlib.suppress(OSError, ValueError), Image.open(file.path) as image:
+        return image.load() is not None
+    return False

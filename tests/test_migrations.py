@@ -1,0 +1,50 @@
+"""What a release stored means the same, whatever today's defaults are."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import autoassign_jax as aa
+from autoassign_jax.config.records import flatten, to_record
+
+TESTS = Path(__file__).parent
+OLDEST = TESTS / "release_1/quickstart/config.json"
+
+
+@pytest.fixture
+def other_defaults(monkeypatch):
+    """As if a later release had changed the defaults of fields that the first did not have."""
+    for kind, name, value in (
+        (aa.ModelConfig, "point_offset", 0.5),
+        (aa.DecodeConfig, "class_agnostic", True),
+        (aa.AugmentConfig, "mosaic_probability", 0.5),
+    ):
+        monkeypatch.setitem(kind.__init__.__kwdefaults__, name, value)
+        assert getattr(kind(), name) == value
+
+
+def test_a_run_keeps_the_behaviour_of_fields_that_it_did_not_store(other_defaults):
+    config = aa.load_config(OLDEST)
+    assert config.model.point_offset == config.data.augment.mosaic_probability == 0
+    assert not config.decode.class_agnostic
+
+
+def test_a_saved_model_does_too(other_defaults):
+    detector = aa.Detector.load(TESTS / "release_1/model")
+    assert (detector.model.config.point_offset, detector.decode.class_agnostic) == (0, False)
+    assert detector.min_score == 0.3
+
+
+def test_every_field_that_the_oldest_run_lacks_has_a_frozen_value():
+    from autoassign_jax.migrations import BEFORE_THEY_EXISTED
+
+    stored = dict(flatten(json.loads(OLDEST.read_text())["config"]))
+    assert dict(flatten(to_record(aa.Config()))).keys() - stored.keys() == BEFORE_THEY_EXISTED.keys()
+
+
+def test_reading_an_old_run_leaves_it_as_it_is(tmp_path):
+    copy = shutil.copy(TESTS / "release_2/finished/config.json", tmp_path)
+    assert aa.load_config(copy).model.strides == (8, 16, 32)
+    assert Path(copy).read_bytes() == (TESTS / "release_2/finished/config.json").read_bytes()
