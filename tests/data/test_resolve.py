@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -12,7 +13,6 @@ from autoassign_jax.config.records import with_fields
 from autoassign_jax.data.loader import Pipeline
 from autoassign_jax.data.resolve import resolve_cache
 from autoassign_jax.models.tensors import tensors_of
-from tests.data.test_crops import Extractor
 from tests.training.runs import arrays_at, begin, record_of
 
 AUTO = aa.load_config("finetune_auto")
@@ -65,10 +65,16 @@ def test_the_views_fill_the_cache_without_overflowing_it_for_a_backbone_of_any_w
         0.4 * 2**30 / 20 / (28 * 21 * (6 * width + 768)), rel=0.35
     )
 
-    def zeros(image):
-        return np.zeros((len(image) // 16, image.shape[1] // 16, 3 * width), np.float16)
+    class Zeros:
+        batch_size = 1
 
-    pipeline = Pipeline(dataset, config, Extractor(zeros, batch_size=1, channels=3 * width))
+        def abstract(self, shape):
+            return jax.ShapeDtypeStruct((shape[0], shape[1] // 16, shape[2] // 16, 3 * width), np.float16)
+
+        def __call__(self, images):
+            return [np.zeros((len(x) // 16, x.shape[1] // 16, 3 * width), np.float16) for x in images]
+
+    pipeline = Pipeline(dataset, config, Zeros())
     assert len(list(itertools.islice(pipeline.batches(), 200))) == 200
     assert "cache is full" not in caplog.text
 
