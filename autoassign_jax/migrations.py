@@ -6,21 +6,25 @@ that it began with.
 
 import collections
 import contextlib
+import dataclasses
+import functools
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from defusedxml import ElementTree
 from PIL import Image
 
 from autoassign_jax.config.data import DataConfig
 from autoassign_jax.config.records import flatten, from_record, nested, with_fields
 from autoassign_jax.config.run_record import RunRecord
 from autoassign_jax.config.training import Config
-from autoassign_jax.data import corrections
 from autoassign_jax.data.checks import readable_images
 from autoassign_jax.data.dataset import Dataset, Sample, file_of, is_target, with_classes
+from autoassign_jax.data.decoders import SIGNATURE_BYTES, is_heif
 from autoassign_jax.data.holdout import Side
 from autoassign_jax.data.problems import Problems, raise_errors
 from autoassign_jax.errors import InputError
@@ -63,6 +67,18 @@ _ONCE_FIXED = ["batch_size", "loss.force_topk", "data.augment.flip_probability",
 """Shipped configs now leave these to the data, so the command that began a run no longer gives them."""
 _MISREAD_SELECTION, _PERMUTED_SELECTION = 0, 1
 """Both held out images at random. The first also read some labels wrongly."""
+_REPLAYED = frozenset({"ignored boxes", "reversed corners", "rotated boxes"})
+"""The kinds of problem whose corrections `as_first_read` undoes."""
+_CORRECTIONS = _REPLAYED | {
+    "declared encoding",
+    "ignored key",
+    "keypoints",
+    "label file of a namesake",
+    "several class lists",
+    "Label Studio's upload prefix",
+}
+_Annotations = dict[tuple[str, object], dict[str, Any]]
+"""Those of a COCO file, by their image's id and by what a sample's origin calls them."""
 
 
 def completed(record: dict[str, Any], section: str = "") -> dict[str, Any]:
@@ -134,13 +150,13 @@ def former_data(
     train, val = _read_by_pillow(data.train), _read_by_pillow(data.val)
     if data_digest(train, val) == record.data_digest:
         return data._replace(train=train, val=val, digest=record.data_digest)
-    kinds = corrections.corrections(data.train, data.val) if record.selection == _MISREAD_SELECTION else []
+    kinds = misreadings(data.train, data.val) if record.selection == _MISREAD_SELECTION else []
     if not kinds:
         return None
     # Where the wrong reading cannot be replayed, the data must be where it was.
-    is_same = data_digest(*map(corrections.as_first_read, (data.train, data.val))) == record.data_digest
+    is_same = data_digest(*map(as_first_read, (data.train, data.val))) == record.data_digest
     is_in_place = config.data.path == record.fields["data.path"]
-    if not (is_same or (is_in_place and set(kinds) - corrections.REPLAYED)):
+    if not (is_same or (is_in_place and set(kinds) - _REPLAYED)):
         return None
     logger.warning(
         "The release that began this run read its labels wrongly (%s). It resumes on the corrected ones.",
@@ -225,3 +241,67 @@ def _pillow_reads(sample: Sample) -> bool:
     with contextlib.suppress(OSError, ValueError), Image.open(file.path) as image:
         return image.load() is not None
     return False
+
+
+def misreadings(*datasets: Dataset) -> list[str]:
+    """Why the first release may have read other samples from the same files. Empty if it read the same."""
+    found = {problem.kind for dataset in datasets for problem in dataset.problems} & _CORRECTIONS
+    if any(_is_heic(sample) for dataset in datasets for sample in dataset):
+        found.add("HEIC photos")
+    return sorted(found)
+
+
+def _is_heic(sample: Sample) -> bool:
+    file = file_of(sample)
+    if file:
+        with contextlib.suppress(OSError, ValueError), Path(file.path).open("rb") as content:
+            return is_heif(content.read(SIGNATURE_BYTES))
+    return False
+
+
+def as_first_read(dataset: Dataset) -> Dataset:
+    """`dataset` with the corners and crowd flags that its files state, as the first release took them.
+
+    The result is only for comparing with a run's digest. A box that the plain parsers here cannot read stays
+    as it is, and the digests then differ.
+    """
+    files = {problem.file for problem in dataset.problems if problem.kind in _REPLAYED}
+    annotations_of = functools.cache(_coco_annotations)
+    samples = []
+    for sample in dataset:
+        if sample.origin and sample.origin.file in files:
+            sample = dataclasses.replace(sample, boxes=sample.boxes.copy(), crowd=sample.crowd.copy())
+            _undo_corrections(sample, annotations_of)
+        samples.append(sample)
+    return dataclasses.replace(dataset, samples=samples)
+
+
+def _undo_corrections(sample: Sample, annotations_of: Callable[[Path], _Annotations]) -> None:
+    """In place, from the sample's COCO, Pascal VOC or YOLO file. That release read no other."""
+    assert sample.origin
+    file, entries = Path(sample.origin.file), sample.origin.entries
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, ElementTree.ParseError):
+        if file.suffix.lower() == ".json":
+            for row, entry in enumerate(entries):
+                annotation = annotations_of(file)[str(sample.image_id), entry]
+                sample.crowd[row] = int(annotation.get("iscrowd") or 0)
+                if annotation.get("bbox"):
+                    x, y, width, height = map(float, annotation["bbox"])
+                    sample.boxes[row] = x, y, x + width, y + height
+        elif file.suffix.lower() == ".xml":
+            for row, box in enumerate(ElementTree.parse(file).iterfind("object/bndbox")):
+                sample.boxes[row] = [float(box.findtext(tag)) for tag in ("xmin", "ymin", "xmax", "ymax")]
+        else:
+            lines: dict[object, str] = dict(enumerate(file.read_text("utf-8-sig").splitlines(), 1))
+            for box, entry in zip(sample.boxes, entries, strict=True):
+                for axis, size in enumerate(lines[entry].split()[3:5]):
+                    if float(size) < 0:
+                        box[[axis, axis + 2]] = box[[axis + 2, axis]]
+
+
+def _coco_annotations(file: Path) -> _Annotations:
+    found: _Annotations = {}
+    for position, annotation in enumerate(json.loads(file.read_bytes())["annotations"], 1):
+        entry = f"number {position}" if annotation.get("id") is None else annotation["id"]
+        found[str(annotation["image_id"]), entry] = annotation
+    return found

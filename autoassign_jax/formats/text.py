@@ -46,29 +46,34 @@ _LEADING_COMMENTS = re.compile(rb"\A(//[^\r\n]*|/\*.*?\*/|\s)*+", re.DOTALL)
 _MENDABLE = re.compile(rb"/[/*]|NaN|Infinity")
 _NEAR_BYTES = 9
 
-_OTHER_DECLARED_ENCODING = re.compile(
-    r"""<\?xml[^>]*encoding=["'](?!utf|iso-8859-1\b|\w+-?1252)([\w.-]+)""", re.IGNORECASE
+_XML_ENCODING = re.compile(
+    rb"""\s*<\?xml[^>]*encoding=["'](?!utf|iso-8859-1\b|\w+-?1252)([\w.-]+)""", re.IGNORECASE
 )
+"""What an XML file declares, unless that is tried anyway. Editors leave a stale ISO-8859-1 above UTF-8."""
 
 
 def read_text(path: Path, limit: int, problems: Problems) -> str:
     """The text of a file of at most `limit` bytes."""
+    return decode(_read_bytes(path, limit), path, problems)
+
+
+def _read_bytes(path: Path, limit: int) -> bytes:
     try:
         require(path.is_file(), f"{path} is not a file.")
         require(
             path.stat().st_size <= limit,
             f"{path} is over the limit of {limit // MEBIBYTE:,} MiB for such a file. Split it up.",
         )
-        return decode(path.read_bytes(), path, problems)
+        return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def decode(data: bytes, path: Place, problems: Problems) -> str:
-    """The text that `data`, the content of `path`, stands for."""
+def decode(data: bytes, path: Place, problems: Problems, *, declared: Sequence[str] = ()) -> str:
+    """The text that `data`, the content of `path`, stands for. The file may have `declared` its encoding."""
     if data in _EMPTY:
         return ""
-    decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
+    decoded = UnicodeDammit(data, user_encodings=[*declared, *_ENCODINGS])
     text, encoding = decoded.unicode_markup, decoded.original_encoding
     if text is None or encoding is None:  # it hides that error, and Mac Roman raises no other
         raise MemoryError
@@ -76,9 +81,10 @@ def decode(data: bytes, path: Place, problems: Problems) -> str:
         "\0" not in text,
         f"{path} holds zero bytes, so it is damaged, or UTF-16 without a byte-order mark. Save it as UTF-8.",
     )
-    if not encoding.startswith("utf"):
-        message = f"It is not UTF-8, and was read as {encoding}. If names look wrong, save it as UTF-8."
-        problems.warn("guessed encoding", path, "", message)
+    if not (encoding.startswith("utf") or text.isascii()):
+        advice = "save it as UTF-8" + ", and make it declare that" * bool(declared)
+        message = f"It was read as {encoding}. If names look wrong, {advice}."
+        problems.warn("declared encoding" if declared else "guessed encoding", path, "", message)
     return text.lstrip("\ufeff").rstrip("\x1a")  # Ctrl-Z ends files that DOS tools joined
 
 
@@ -185,14 +191,9 @@ def with_lower_case_keys(data: bytes) -> bytes:
 
 def read_xml(file: Path, limit: int, problems: Problems) -> Element:
     """The root element, with tags and attribute names in lower case, and tags without namespaces."""
-    text = read_text(file, limit, problems).lstrip()
-    declared = _OTHER_DECLARED_ENCODING.match(text)
-    if declared and not text.isascii():
-        message = (
-            f"It declares {declared[1]}, but only Unicode and Windows-1252 are read. If names look wrong, "
-            "convert it to UTF-8, and make it declare that."
-        )
-        problems.warn("declared encoding", file, "", message)
+    data = _read_bytes(file, limit)
+    header = _XML_ENCODING.match(data)
+    text = decode(data, file, problems, declared=[header[1].decode()] if header else []).lstrip()
     depth = 0
     try:
         for event, element in iterparse(io.StringIO(text), events=("start", "end")):

@@ -3,7 +3,7 @@
 import pytest
 
 from autoassign_jax import open_dataset
-from autoassign_jax.data.corrections import as_first_read, corrections
+from autoassign_jax.migrations import as_first_read, misreadings
 from tests.formats.exports import BOX, YAML, YOLO_ROW, coco, described, voc, write_heic, write_tree
 
 ROW = f"0 {YOLO_ROW}\n"
@@ -13,7 +13,7 @@ ROTATION = "<attributes><attribute><name>rotation</name><value>90.0</value></att
 
 def corrected(root, files):
     dataset = open_dataset(write_tree(root, files))
-    return described(dataset), corrections(dataset)
+    return described(dataset), misreadings(dataset)
 
 
 @pytest.mark.parametrize(
