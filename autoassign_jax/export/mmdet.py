@@ -14,7 +14,7 @@ from autoassign_jax.inference.detector import Detector
 from autoassign_jax.mmdet.checkpoint import is_plain_pyramid
 from autoassign_jax.mmdet.names import mmdet_name, to_mmdet
 from autoassign_jax.mmdet.pth import write_pth
-from autoassign_jax.models.backbones.resnet import BOTTLENECK_DEPTHS, BOTTLENECK_EXPANSION, STAGE_STRIDES
+from autoassign_jax.models.resnet import BOTTLENECK_DEPTHS, BOTTLENECK_EXPANSION, STAGE_STRIDES
 
 logger = logging.getLogger(__name__)
 

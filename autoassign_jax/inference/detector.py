@@ -16,8 +16,7 @@ from autoassign_jax.config.training import Config
 from autoassign_jax.data.augment import plain_example, resized
 from autoassign_jax.data.dataset import Sample
 from autoassign_jax.data.pixels import Pixels
-from autoassign_jax.data.resize import pad_batch, resized_size
-from autoassign_jax.data.shapes import batch_shape
+from autoassign_jax.data.resize import batch_shape, pad_batch, resized_size
 from autoassign_jax.errors import require
 from autoassign_jax.inference.network import head_outputs
 from autoassign_jax.inference.predictor import Outcome, Predictor

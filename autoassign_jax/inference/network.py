@@ -17,13 +17,12 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 from autoassign_jax.config.data import ResizeConfig
 from autoassign_jax.config.method import DecodeConfig
 from autoassign_jax.data.pixels import Pixels
-from autoassign_jax.data.resize import Shape, pad_batch, resize_image
-from autoassign_jax.data.shapes import batch_shape
+from autoassign_jax.data.resize import Shape, batch_shape, pad_batch, resize_image
 from autoassign_jax.guard.options import Options
 from autoassign_jax.guard.wrapper import guard
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.decode import decode
-from autoassign_jax.ops.threads import one_at_a_time
+from autoassign_jax.ops.compiler import one_at_a_time
 from autoassign_jax.structures import Detections, HeadOutputs, Prediction
 
 ACCELERATOR_BATCH = 8
@@ -172,7 +171,7 @@ def _detect(
         outputs = _forward(graph, shared.weights, images, sizes)
         # Before NMS, so that other classes use up none of `max_detections`.
         logits = jax.tree.map(lambda level: jnp.where(shared.wanted, level, -jnp.inf), outputs.cls_logits)
-        outputs = outputs._replace(cls_logits=logits)
+        outputs = dataclasses.replace(outputs, cls_logits=logits)
         needed = _candidates_needed(outputs, shared.keeps_from, config)
         return _Decoded(decode(outputs, sizes, config), needed, outputs)
 

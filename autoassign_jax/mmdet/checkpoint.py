@@ -29,7 +29,7 @@ from autoassign_jax.data.coco_categories import COCO_CATEGORIES
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.mmdet.names import from_mmdet, output_channels, resnet_size, state_dict_of
 from autoassign_jax.mmdet.pth import read_pth
-from autoassign_jax.models.backbones.resnet import BOTTLENECK_DEPTHS, STAGE_STRIDES
+from autoassign_jax.models.resnet import BOTTLENECK_DEPTHS, STAGE_STRIDES
 from autoassign_jax.models.tensors import Tensors, blank_model, fill, shapes_of
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ import numpy as np
 from autoassign_jax.config.model import Depth, ModelConfig
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.models.autoassign import AutoAssign
-from autoassign_jax.models.backbones.resnet import BLOCKS_PER_STAGE, BOTTLENECK_DEPTHS
 from autoassign_jax.models.fpn import level_name
+from autoassign_jax.models.resnet import BLOCKS_PER_STAGE, BOTTLENECK_DEPTHS
 from autoassign_jax.models.tensors import Shapes, Tensors, check_fit, tensors_of
 
 _MODULES = {

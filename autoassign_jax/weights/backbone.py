@@ -23,9 +23,9 @@ from autoassign_jax.errors import InputError, require
 from autoassign_jax.mmdet.checkpoint import lookup, read_settings, style_of
 from autoassign_jax.mmdet.names import from_mmdet, resnet_size, state_dict_of
 from autoassign_jax.mmdet.pth import read_pth
-from autoassign_jax.models.backbones.resnet import BOTTLENECK_DEPTHS, ResNet
-from autoassign_jax.models.backbones.vit import PATCH, TABLE_SIDE
+from autoassign_jax.models.resnet import BOTTLENECK_DEPTHS, ResNet
 from autoassign_jax.models.tensors import Tensors, shapes_of
+from autoassign_jax.models.vit import PATCH, TABLE_SIDE
 from autoassign_jax.weights.folder import read_safetensors
 from autoassign_jax.weights.hub import SETTINGS_FILE, WEIGHT_FILES, hub_weights, is_hub_name
 

@@ -18,7 +18,7 @@ from autoassign_jax import (
     DecodeConfig,
     Detections,
     Detector,
-    HeadOutputs,
+    Grid,
     InputError,
     ResizeConfig,
     ViTConfig,
@@ -168,8 +168,8 @@ def test_an_export_knows_the_strides_the_offset_and_the_threshold_of_its_model(t
     run_export(tmp_path / "model", "stablehlo", tmp_path / "out", "--size", "96", "128")
     inputs = padded(IMAGE), np.int32([IMAGE.shape[:2]])
     got = jax.export.deserialize(bytearray((tmp_path / "out").read_bytes())).call(*inputs)
-    bare = HeadOutputs(*map(tuple, jax.jit(saved.model)(*inputs)))
-    want = decode(bare, inputs[1], saved.decode, strides=(4, 8, 32), point_offset=0.5)
+    outputs = dataclasses.replace(jax.jit(saved.model)(*inputs), grid=Grid((4, 8, 32), 0.5))
+    want = decode(outputs, inputs[1], saved.decode)
     assert_same_detections(Detections(*got), want)
 
 
@@ -180,23 +180,13 @@ def test_a_dinov2_detector_exports(tmp_path, kind):
     saved = tiny_detector(backbone=backbone, strides=(8, 16, 32), convolution="xla")
     saved.decode = DecodeConfig(voting_iou=0.3)
     saved.save(tmp_path / "model")
-    command = (
-        "export",
-        "model",
-        "--format",
-        kind,
-        "--out",
-        "out",
-        "--size",
-        "96",
-        "128",
-        "--batch-size=dynamic",
-    )
-    run([sys.executable, "-m", "autoassign_jax", *command], tmp_path)
     inputs = {"images": padded(IMAGE), "image_sizes": np.int32([IMAGE.shape[:2]])}
     if kind == "onnx":
+        command = "-m autoassign_jax export model --format onnx --out out --size 96 128 --batch-size=dynamic"
+        run([sys.executable, *command.split()], tmp_path)
         got = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "out").run(None, inputs)
     else:
+        export_detector(saved, tmp_path / "out", format=kind, size=(96, 128), batch_size="dynamic")
         got = jax.export.deserialize(bytearray((tmp_path / "out").read_bytes())).call(*inputs.values())
     assert_same_detections(Detections(*got), detect(saved, *inputs.values()))
 

@@ -6,21 +6,28 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from autoassign_jax import CenterPrior, Detector, HeadOutputs, ModelConfig, ResizeConfig
-from autoassign_jax.config.model import STRIDES
+from autoassign_jax import CenterPrior, Detector, Grid, HeadOutputs, ModelConfig, ResizeConfig
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.weights.folder import Training
 from tests.data.synthetic import make_sample
 
 COLOURS = ("red", "green", "blue")
 RESIZE = ResizeConfig(short_side=96, long_side=160)
+GRID = Grid((8, 16, 32))
+"""What `finetune_auto` chooses for most data. Code that assumes the default grid fails on it."""
+GRIDS = {
+    "finetune_auto": GRID,
+    "finetune_auto for tiny and huge objects": Grid((4, 8, 16, 32, 64)),
+    "autoassign_1x": Grid(),
+    "DW": Grid(offset=0.5),
+}
 
 
 class Finder(nnx.Module):
     """Every point predicts the rectangle, with a score that follows its brightness."""
 
-    def __init__(self, classes=3):
-        self.config = ModelConfig(num_classes=classes)
+    def __init__(self, classes=3, grid=GRID):
+        self.config = ModelConfig(num_classes=classes, strides=grid.strides, point_offset=grid.offset)
         self.gain = nnx.Param(np.float32(10))
         self.prior = nnx.data(CenterPrior(np.zeros((classes, 2), "f4"), np.ones((classes, 2), "f4")))
 
@@ -31,18 +38,19 @@ class Finder(nnx.Module):
         right, bottom = width - columns[:, ::-1].argmax(1), height - rows[:, ::-1].argmax(1)
         box = jnp.stack([columns.argmax(1), rows.argmax(1), right, bottom], axis=-1)[:, None, None]
         logits = self.gain[...] * (images.max(axis=(1, 2), keepdims=True) / 255 - 0.5)
-        levels = []
-        for stride in STRIDES:
-            y, x = np.indices(shape := (-(-height // stride), -(-width // stride))) * stride
+        levels, grid = [], Grid(self.config.strides, self.config.point_offset)
+        for stride in grid.strides:
+            shape = -(-height // stride), -(-width // stride)
+            y, x = (np.indices(shape) + grid.offset) * stride
             distances = (box - np.stack([x, y, x, y], axis=-1)[None]) * np.float32([[[[-1, -1, 1, 1]]]])
             levels.append(
                 (jnp.broadcast_to(logits, (batch, *shape, 3)), distances, jnp.full((batch, *shape, 1), 30.0))
             )
-        return HeadOutputs(*zip(*levels, strict=True))
+        return HeadOutputs(*zip(*levels, strict=True), grid=grid)
 
 
-def make_detector(names=COLOURS, category_ids=(7, 3, 11)):
-    return Detector(Finder(len(names)), names, category_ids=category_ids, resize=RESIZE)
+def make_detector(names=COLOURS, category_ids=(7, 3, 11), grid=GRID):
+    return Detector(Finder(len(names), grid), names, category_ids=category_ids, resize=RESIZE)
 
 
 def trained_at(scale, tile=None):

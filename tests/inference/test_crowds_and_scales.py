@@ -10,9 +10,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from autoassign_jax import Dataset, DecodeConfig, Detector, HeadOutputs, InputError, ResizeConfig, evaluate
+from autoassign_jax import (
+    Dataset,
+    DecodeConfig,
+    Detector,
+    Grid,
+    HeadOutputs,
+    InputError,
+    ResizeConfig,
+    evaluate,
+)
 from autoassign_jax.cli.predict import main
-from autoassign_jax.points import Grid
+from autoassign_jax.inference.predictor import Predictor
 from tests.inference.finder import COLOURS, Finder, assert_same, trained_at
 
 SIDE, STRIDE = 128, 4
@@ -34,7 +43,7 @@ class Spotter(Finder):
         is_seen = ((sides >= SEEN_SIDES[0]) & (sides <= SEEN_SIDES[1])).all(axis=-1, keepdims=True)
         logits = jnp.where(is_seen & (images > 127), self.gain[...] * (images / 255 - 0.75), -20)
         maps = logits, jnp.stack([left, top, right, bottom], axis=-1), jnp.full(is_seen.shape, 30)
-        return HeadOutputs(*(Grid((STRIDE,)).levels([jnp.float32(x[:, ::STRIDE, ::STRIDE])]) for x in maps))
+        return HeadOutputs(*((jnp.float32(x[:, ::STRIDE, ::STRIDE]),) for x in maps), grid=Grid((STRIDE,)))
 
 
 def spotter(side=SIDE, **decode):
@@ -148,6 +157,26 @@ def test_a_class_filter_changes_nothing_else_in_a_tiled_image():
     image, detector = painted(384, 384, [(9, 9, 29, 29), (200, 9, 220, 29), (300, 300, 320, 320)]), spotter()
     found = detector.predict(image)
     assert_same(tuple(detector.predict(image, classes=["blue"])), tuple(x[found.labels == 2] for x in found))
+
+
+def test_a_frame_is_tiled_as_it_was_even_if_the_source_refills_its_buffer():
+    boxes = [[(9, 9, 29, 29)], [(300, 300, 320, 320)]]
+    buffer = np.empty((384, 384, 3), np.uint8)
+
+    def camera():
+        for shown in boxes:
+            buffer[...] = painted(384, 384, shown)
+            yield buffer
+
+    for found, shown in zip(spotter().stream(camera()), boxes, strict=True):
+        assert_finds(found, shown, atol=1)
+
+
+def test_tiles_can_be_added_to_an_earlier_look_at_the_whole_image():
+    image, detector = painted(640, 640, [(30, 40, 430, 420), (500, 555, 516, 571)]), spotter()
+    whole, predictor = detector.predict(image, min_score=0, tile=0), Predictor(detector)
+    assert predictor.may_zoom(640, 640) and not predictor.may_zoom(SIDE, SIDE)
+    assert_same(predictor.search_tiles(image, whole).prediction, detector.predict(image, min_score=0))
 
 
 class Counted(Spotter):

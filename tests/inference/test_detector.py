@@ -6,25 +6,60 @@ import hypothesis.strategies as st
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from PIL import ExifTags, Image
 
-from autoassign_jax import Detector, InputError, Prediction, ResizeConfig
-from autoassign_jax.data.resize import padded_shape, resized_size
-from autoassign_jax.data.shapes import batch_shape
+from autoassign_jax import (
+    AutoAssign,
+    BackboneConfig,
+    DecodeConfig,
+    Detector,
+    Grid,
+    InputError,
+    Prediction,
+    ResizeConfig,
+    ViTConfig,
+    decode,
+    load_config,
+)
+from autoassign_jax.data.resize import batch_shape, padded_shape, resized_size
 from autoassign_jax.guard import OutOfMemoryWarning
 from autoassign_jax.inference.predictor import Predictor
-from tests.inference.finder import Finder, assert_same, make_detector, paint, rectangles
+from tests.inference.finder import COLOURS, GRIDS, Finder, assert_same, make_detector, paint, rectangles
 
 BOX = (30, 12, 150, 81)
 IMAGE = paint(150, 200, BOX, label=2)
 
 
-def test_a_prediction_is_numpy_in_the_original_pixels():
-    prediction = make_detector().predict(IMAGE)
+@pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
+def test_a_prediction_is_numpy_in_the_original_pixels(grid):
+    detector = make_detector(grid=grid)
+    prediction = detector.predict(IMAGE)
+    assert_same(detector.predict(IMAGE, classes=["blue"]), prediction)
     assert isinstance(prediction, Prediction) and all(type(field) is np.ndarray for field in prediction)
     np.testing.assert_allclose(prediction.boxes, [BOX], atol=1)
     np.testing.assert_allclose(prediction.scores, [1 / (1 + np.exp(-5))], rtol=1e-6)
     assert prediction.labels.tolist() == [2]
+
+
+@pytest.mark.slow
+def test_the_default_architecture_predicts_what_its_network_and_decode_give():
+    """That of `finetune_auto`, with a narrow backbone. The points are put where its strides say."""
+    backbone = BackboneConfig(depth=18, width=2, style="pytorch", vit=ViTConfig(blocks=1, width=64))
+    narrow = {"backbone": backbone, "channels": 16, "tower_depth": 1, "convolution": "xla"}
+    shipped = load_config("finetune_auto").model
+    config = dataclasses.replace(shipped, num_classes=3, strides=(4, 8, 16, 32), **narrow)
+    model, rules = AutoAssign(config, rngs=nnx.Rngs(0)), DecodeConfig(score_threshold=0, max_detections=300)
+    detector = Detector(model, COLOURS, resize=ResizeConfig(short_side=32, long_side=32), decode=rules)
+    image, sizes = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8), np.array([[32, 32]])
+    outputs = jax.jit(lambda model: model(image[None], sizes))(model)
+    outputs = dataclasses.replace(outputs, grid=Grid(config.strides, shipped.point_offset))
+    *wanted, valid = (np.asarray(field[0]) for field in decode(outputs, sizes, rules))
+    for classes, rows in ((None, valid), (["green"], valid & (wanted[2] == 1))):
+        found = detector.predict(image, min_score=0, classes=classes)
+        assert rows.any()
+        for got, field in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(got, field[rows], rtol=1e-5, atol=1e-5)
 
 
 def test_nothing_found_and_nothing_given_are_empty():

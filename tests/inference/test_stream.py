@@ -5,28 +5,20 @@ import weakref
 
 import numpy as np
 import pytest
-from flax import nnx
 from PIL import Image
 
 from autoassign_jax import (
-    AutoAssign,
-    BackboneConfig,
     DecodeConfig,
-    Detector,
     InputError,
-    ModelConfig,
-    ResizeConfig,
 )
 from autoassign_jax.inference.sources import open_video
 from tests.inference.finder import (
-    COLOURS,
     assert_same,
     make_detector,
     moving_rectangle,
     paint,
     write_video,
 )
-from tests.training.tiny import Patches
 
 BOX = (30, 12, 100, 81)
 IMAGE = paint(96, 128, BOX, label=2)
@@ -125,24 +117,3 @@ def test_a_prediction_converts_for_supervision(purple):
     assert_same((detections.xyxy, detections.confidence, detections.class_id), tuple(prediction))
     assert detections["class_name"].tolist() == ["red", "blue"]
     assert len(detector.predict(0 * purple).to_supervision(detector.class_names)) == 0
-
-
-def test_a_class_filter_keeps_the_points_of_a_model_with_other_strides():
-    config = ModelConfig(
-        num_classes=3,
-        backbone=BackboneConfig(weights=None, build=Patches),
-        strides=(8, 16, 32),
-        point_offset=0.5,
-        channels=8,
-        norm_groups=1,
-        tower_depth=1,
-        initial_distance=1.0,
-    )
-    resize, decode = ResizeConfig(short_side=32, long_side=32), DecodeConfig(score_threshold=0)
-    detector = Detector(
-        AutoAssign(config, rngs=nnx.Rngs(0)), COLOURS, resize=resize, decode=decode, min_score=0
-    )
-    found = detector.predict(IMAGE)
-    assert set(found.labels) == {0, 1, 2}
-    for got, wanted in zip(detector.predict(IMAGE, classes=["green"]), found, strict=True):
-        np.testing.assert_allclose(got, wanted[found.labels == 1], rtol=1e-5)

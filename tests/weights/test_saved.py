@@ -72,8 +72,8 @@ def test_a_model_of_format_1_still_gives_its_outputs():
     outputs = nnx.jit(lambda model, *inputs: model(*inputs))(
         saved.model, expected["images"], expected["sizes"]
     )
-    for name, maps in outputs._asdict().items():
-        for level, got in enumerate(maps):
+    for name in ("cls_logits", "box_distances", "objectness_logits"):
+        for level, got in enumerate(getattr(outputs, name)):
             want = expected[f"{name}_{level}"]
             np.testing.assert_allclose(got, want, rtol=0, atol=3e-5 * np.abs(want).max())
 
