@@ -9,10 +9,10 @@ import pytest
 
 from autoassign_jax import oom_guard
 
-expects_fallbacks = pytest.mark.filterwarnings("ignore::autoassign_jax.guard.OutOfMemoryWarning")
+expects_fallbacks = pytest.mark.filterwarnings("ignore::autoassign_jax.OutOfMemoryWarning")
 split_only = {"retry": False, "chunks": False, "bfloat16": False, "cpu": False}
 
-# An imitated shortage never stops a trace, so the tests of the later rungs do without chunks.
+# An imitated shortage never stops a trace, so the tests of the later fallbacks do without chunks.
 unchunked = functools.partial(oom_guard, chunks=False)
 unchecked = functools.partial(oom_guard, chunks=False, tolerance=None)
 

@@ -1,4 +1,4 @@
-"""The chunks rung gives the plain call's result, from a program in which nothing large is whole."""
+"""The chunks fallback gives the plain call's result, from a program in which nothing large is whole."""
 
 import collections
 import itertools

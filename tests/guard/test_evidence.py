@@ -25,9 +25,9 @@ MASKS = (normal(1024, 2048) > 0).astype("float32")
 WEIGHTS = [normal(16, 512) / 4, normal(512, 512) / 22, normal(512, 4) / 22]
 
 
-@pytest.fixture(autouse=True, params=["in loops", "with noise"])
-def _witness(request, monkeypatch):
-    """Each test also runs as if no operation had a rule, so that the witness must round its large arrays."""
+@pytest.fixture(params=["in loops", "with noise"])
+def witness(request, monkeypatch):
+    """The test also runs as if no operation had a rule, so that the witness must round its large arrays."""
     if request.param == "with noise":
         monkeypatch.setattr(chunks, "cuts_of", lambda operation: None)
 
@@ -87,7 +87,7 @@ HARMED = {
 
 
 @pytest.mark.parametrize("name", HARMLESS)
-def test_a_harmless_call_gets_the_rung(name):
+def test_a_harmless_call_gets_bfloat16(name, witness):
     fn, args = jax.jit(HARMLESS[name][0]), HARMLESS[name][1]
     guarded = unchunked(limited(fn), host=host())
     assert 0 < error_of(guarded(*args), fn(*args)) < 0.02
@@ -95,23 +95,29 @@ def test_a_harmless_call_gets_the_rung(name):
 
 
 @pytest.mark.parametrize("name", HARMED)
-def test_a_call_that_bfloat16_harms_goes_on_to_the_cpu(name):
+def test_a_call_that_bfloat16_harms_goes_on_to_the_cpu(name, witness):
     fn, args = jax.jit(HARMED[name][0]), HARMED[name][1]
-    guarded, as_before = unchunked(limited(fn), host=host()), unchecked(limited(fn), host=host())
+    guarded = unchunked(limited(fn), host=host())
     np.testing.assert_array_equal(guarded(*args), fn(*args))
     assert guarded.last_report().rung == "cpu"
-    assert not error_of(as_before(*args), fn(*args)) <= (0 if "count" in name else 0.02)
-    assert as_before.last_report().caveat == "unchecked: computed in bfloat16"
+
+
+@pytest.mark.parametrize("name", HARMED)
+def test_without_a_tolerance_the_harm_is_done_and_the_report_has_a_caveat(name):
+    fn, args = jax.jit(HARMED[name][0]), HARMED[name][1]
+    guarded = unchecked(limited(fn), host=host())
+    assert not error_of(guarded(*args), fn(*args)) <= (0 if "count" in name else 0.02)
+    assert guarded.last_report().caveat == "unchecked: computed in bfloat16"
 
 
 @pytest.mark.parametrize(("tolerance", "rung"), [(0.001, "cpu"), (0.01, "bfloat16")])
-def test_the_tolerance_is_the_users(tolerance, rung):
+def test_the_tolerance_is_the_users(tolerance, rung, witness):
     guarded = unchunked(limited(lambda x: x @ x.T), host=host(), tolerance=tolerance)
     assert error_of(guarded(X), X @ X.T) <= tolerance
     assert guarded.last_report().rung == rung
 
 
-def test_a_remembered_rung_is_checked_on_each_calls_own_data():
+def test_a_remembered_fallback_is_checked_on_each_calls_own_data(witness):
     fn = jax.jit(lambda a, b: squares(a, b))
     guarded = unchunked(limited(fn), host=host(), remember=True)
     for offset, rung in [(0, "bfloat16"), (30, "cpu")]:
@@ -129,7 +135,7 @@ def test_a_remembered_rung_is_checked_on_each_calls_own_data():
     ],
     ids=["harmless", "timestamps", "underflow", "overflow"],
 )
-def test_float32_needs_evidence_too(fn, offset, rung):
+def test_float32_needs_evidence_too(fn, offset, rung, witness):
     with jax.enable_x64():
         t = jnp.linspace(0, 3, 1024) + offset
         guarded = unchunked(only_if(lambda given: given[0].dtype != "f8" or on_host(given), fn), host=host())

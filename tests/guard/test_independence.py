@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from autoassign_jax.guard import OutOfMemoryError, OutOfMemoryWarning, oom_guard
+from autoassign_jax import OutOfMemoryError, OutOfMemoryWarning, oom_guard
 from tests.guard.shortage import at_most, expects_fallbacks, host, on_host, only_if, rows, split_only
 
 pytestmark = expects_fallbacks
@@ -71,7 +71,7 @@ def test_a_sort_is_found_even_if_the_largest_and_the_smallest_row_tie():
         oom_guard(by_key, split=0, **split_only)(x)
 
 
-def test_the_guard_says_so_and_goes_on_to_the_next_rung():
+def test_the_guard_says_so_and_goes_on_to_the_next_fallback():
     fn = jax.jit(lambda x: jax.nn.softmax(x.T @ x) @ x.T)
     limited = only_if(lambda given: given[0].shape[1] <= 4 or on_host(given), fn)
     guarded = oom_guard(limited, split=1, out_axes=0, host=host(), chunks=False, bfloat16=False)

@@ -1,4 +1,4 @@
-"""What the rungs of lower precision cast and restore. test_evidence.py has their check."""
+"""What the fallbacks of lower precision cast and restore. test_evidence.py has their check."""
 
 import functools
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from autoassign_jax.guard import OutOfMemoryError
+from autoassign_jax import OutOfMemoryError
 from tests.guard.shortage import (
     exhaust,
     expects_fallbacks,
@@ -23,7 +23,7 @@ from tests.guard.shortage import (
 pytestmark = expects_fallbacks
 
 
-def given_to_the_rung(*args, guard=unchecked, **kwargs):
+def given_in_bfloat16(*args, guard=unchecked, **kwargs):
     seen = []
     guard(only_if(in_bfloat16, lambda *args, **kwargs: seen.append((args, kwargs))))(*args, **kwargs)
     return seen[-1]
@@ -33,7 +33,7 @@ def test_only_floating_arrays_are_cast():
     cast = [jnp.ones(2), np.ones(2), jnp.ones(2, "float16"), jnp.full(2, 1.0)]
     kept = [jnp.ones(2, dtype) for dtype in ("int32", "bool", "complex64", "float8_e4m3fn")]
     kept += [jax.random.key(0), 0.1, jnp.asarray(0.1), np.float32(0.1), np.array(["text"]), print]
-    (new_cast,), named = given_to_the_rung({"deep": [cast]}, kept=kept)
+    (new_cast,), named = given_in_bfloat16({"deep": [cast]}, kept=kept)
     assert [x.dtype for x in new_cast["deep"][0]] == [jnp.bfloat16] * 4
     assert named["kept"] is kept
 
@@ -51,7 +51,7 @@ def test_chosen_arguments_keep_their_precision_however_they_are_passed():
 
 
 @pytest.mark.parametrize("dtype", ["int32", "bfloat16", "float16"])
-def test_the_rung_is_skipped_when_nothing_would_shrink(dtype):
+def test_the_fallback_is_skipped_when_nothing_would_shrink(dtype):
     with pytest.raises(OutOfMemoryError) as caught:
         unchecked(only_if(never, jnp.sum))(jnp.ones(2, dtype))
     assert rungs_tried(caught.value) == ["plain", "retry", "cpu"]

@@ -9,37 +9,49 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from autoassign_jax.guard import OutOfMemoryWarning, oom_guard
+from autoassign_jax import OutOfMemoryWarning, oom_guard
 from benchmarks.guard_workloads import WORKLOADS
 
 
-def under_a_cap(name):
+@pytest.fixture(scope="module")
+def under_a_cap():
+    """A function from the name of a call in capped.py to what happened."""
     if sys.platform != "linux":
         pytest.skip("only Linux caps memory with RLIMIT_DATA")
-    command = [sys.executable, "-m", "tests.guard.capped", name]
-    environment = os.environ | {"XLA_FLAGS": ""}  # the memory of a program that is compiled as a user's is
-    root = Path(__file__).parents[2]
-    return json.loads(
-        subprocess.run(command, cwd=root, env=environment, check=True, stdout=subprocess.PIPE).stdout
-    )
+    with subprocess.Popen(
+        [sys.executable, "-m", "tests.guard.capped"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"XLA_FLAGS": ""},  # the memory of a program that is compiled as a user's is
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as server:
+
+        def ask(name):
+            print(name, file=server.stdin, flush=True)
+            answer = json.loads(server.stdout.readline())
+            assert answer is not None, "the process failed: see its standard error"
+            return answer
+
+        yield ask
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*(make.__name__ for make in WORKLOADS), "donated"])
-def test_under_a_memory_cap_a_call_finishes_in_chunks_with_no_option(name):
+def test_under_a_memory_cap_a_call_finishes_in_chunks_with_no_option(name, under_a_cap):
     rung, error = under_a_cap(name)
     assert rung == "chunks" and error < 1e-4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "tolerance"), [("split", 1e-5), ("bfloat16", 0.02)])
-def test_under_a_memory_cap_the_other_rungs_cure_real_failures(name, tolerance):
+def test_under_a_memory_cap_the_other_fallbacks_cure_real_failures(name, tolerance, under_a_cap):
     rung, error = under_a_cap(name)
     assert rung == name and error < tolerance
 
 
 @pytest.mark.slow
-def test_a_result_that_cannot_fit_is_refused_before_any_piece_runs():
+def test_a_result_that_cannot_fit_is_refused_before_any_piece_runs(under_a_cap):
     failures = under_a_cap("large_result")
     for rung in ("split", "chunks", "bfloat16"):
         assert failures[rung] == "there is no room to hold its result of 268,435,456 bytes"

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 
-from autoassign_jax.guard import GuardReport, OutOfMemoryError, OutOfMemoryWarning
+from autoassign_jax import GuardReport, OutOfMemoryError, OutOfMemoryWarning
 from tests.guard.shortage import (
     arrays,
     exhaust,

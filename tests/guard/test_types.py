@@ -3,12 +3,11 @@
 import inspect
 import re
 from pathlib import Path
-from typing import get_type_hints
+from typing import get_args, get_overloads, get_type_hints
 
 import pytest
 
-from autoassign_jax.guard import oom_guard
-from autoassign_jax.guard.options import Keywords
+from autoassign_jax import oom_guard
 
 PROGRAM = """\
 from typing import assert_type
@@ -35,7 +34,10 @@ oom_guard(cpu="no")  # wrong
 def test_the_signature_and_its_overloads_name_the_same_options():
     hints = get_type_hints(oom_guard)
     options = list(inspect.signature(oom_guard).parameters)[1:]
-    assert {name: hints[name] for name in options} == get_type_hints(Keywords)
+    with_function, without = get_overloads(oom_guard)
+    for overload in (with_function, without):
+        [keywords] = get_args(get_type_hints(overload)["options"])
+        assert {name: hints[name] for name in options} == get_type_hints(keywords)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from autoassign_jax.guard import GuardReport, OutOfMemoryError, OutOfMemoryWarning, oom_guard
+from autoassign_jax import GuardReport, OutOfMemoryError, OutOfMemoryWarning, oom_guard
 from tests.guard.shortage import (
     at_most,
     exhaust,
@@ -78,7 +78,7 @@ def test_each_fallback_warns_once_at_the_callers_line_and_the_error_lists_all():
     assert [warning.filename for warning in seen] == [__file__] * 6
 
 
-def test_every_rung_can_be_switched_off():
+def test_every_fallback_can_be_switched_off():
     with pytest.raises(OutOfMemoryError) as caught:
         oom_guard(only_if(never, double), retry=False, chunks=False, bfloat16=False, cpu=False)(jnp.ones(4))
     assert rungs_tried(caught.value) == ["plain"]
@@ -191,7 +191,7 @@ def test_methods_are_guarded():
     assert scaler.apply.last_report().rung == "split"
 
 
-def test_static_arguments_and_dict_order_survive_every_rung():
+def test_static_arguments_and_dict_order_survive_every_fallback():
     @functools.partial(jax.jit, static_argnums=(1, 2, 3))
     def jitted(x, mode, shape, then):
         return then(x.reshape(shape)) if mode == "on" else x
@@ -206,7 +206,7 @@ def test_static_arguments_and_dict_order_survive_every_rung():
         assert result["z"].tolist() == [[-1, 0]]
 
 
-def test_rungs_are_remembered_only_on_request_and_per_signature():
+def test_fallbacks_are_remembered_only_on_request_and_per_signature():
     for remember, again in [(False, ["plain", "retry", "split"]), (True, [])]:
         guarded = oom_guard(only_if(at_most(2), double), split=0, remember=remember)
         guarded(jnp.ones(8))
@@ -216,7 +216,7 @@ def test_rungs_are_remembered_only_on_request_and_per_signature():
         assert guarded.last_report().rung == "plain"
 
 
-def test_a_remembered_rung_that_fails_leads_on_to_the_next():
+def test_a_remembered_fallback_that_fails_leads_on_to_the_next():
     fits = [in_bfloat16]
     guarded = oom_guard(only_if(lambda given: fits[0](given), double), remember=True, host=host())
     guarded(jnp.ones(2))

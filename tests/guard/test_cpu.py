@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from autoassign_jax.guard import OutOfMemoryError
+from autoassign_jax import OutOfMemoryError
 from tests.guard.shortage import (
     at_most,
     exhaust,
@@ -35,7 +35,7 @@ def assert_same(result, plain):
 
 
 @pytest.mark.parametrize("committed", [False, True])
-def test_the_cpu_rung_gives_full_precision_on_the_original_device(committed):
+def test_the_cpu_fallback_gives_full_precision_on_the_original_device(committed):
     def fn(x):
         return x * 3 + jnp.arange(4), x.sum()
 

@@ -1,11 +1,16 @@
+"""Which errors count as a shortage, and how one fallback follows another."""
+
 import json
+import pickle
+import weakref
 
 import jax
+import jax.numpy as jnp
 import pytest
 
-from autoassign_jax.guard import is_out_of_memory
-from autoassign_jax.guard.attempts import summarize
-from tests.guard.shortage import exhaust
+from autoassign_jax import oom_guard
+from autoassign_jax.guard import Fallback, OutOfMemoryError, is_out_of_memory, run_with_fallbacks
+from tests.guard.shortage import exhaust, rungs_tried
 
 XlaError = jax.errors.JaxRuntimeError
 
@@ -21,11 +26,15 @@ def test_every_collected_message_is_classified_rightly(shared):
     assert wrong == []
 
 
+def summary_of(fn):
+    """The line that the guard reports for a failure of `fn`."""
+    with pytest.raises(OutOfMemoryError) as caught:
+        oom_guard(fn, retry=False, chunks=False, cpu=False)()
+    return caught.value.failures[0].error
+
+
 def test_a_real_failure_is_recognised_and_its_size_kept():
-    with pytest.raises(XlaError) as caught:
-        exhaust()
-    assert is_out_of_memory(caught.value)
-    assert str(2**50) in summarize(caught.value)
+    assert str(2**50) in summary_of(exhaust)
 
 
 # The messages below were written for these tests, in the manner of the runtimes'.
@@ -83,6 +92,56 @@ def test_look_alikes_are_not_retried(error):
 
 
 def test_a_summary_is_one_short_line_that_keeps_the_end():
-    summary = summarize(XlaError(f"INTERNAL: failed\n{'hlo ' * 999}Out of memory allocating 77 bytes\nmore"))
+    def fail():
+        raise XlaError(f"INTERNAL: failed\n{'hlo ' * 999}Out of memory allocating 77 bytes\nmore")
+
+    summary = summary_of(fail)
     assert len(summary) < 260
     assert summary.endswith("allocating 77 bytes")
+
+
+def test_fallbacks_are_pulled_only_when_needed_and_each_is_announced():
+    def fallbacks():
+        yield Fallback("a", "one way", exhaust)
+        yield Fallback("b", "another way", lambda: 7)
+        pytest.fail("pulled a fallback too many")
+
+    lines = []
+    result, report = run_with_fallbacks(exhaust, fallbacks(), what="the step", advice="", notify=lines.append)
+    assert (result, report.rung, rungs_tried(report)) == (7, "b", ["plain", "a"])
+    assert [line.split("; ")[-1] for line in lines] == ["retrying one way", "retrying another way"]
+    assert all(line.startswith("the step ran out of memory") and "\n" not in line for line in lines)
+
+
+def test_the_failed_attempts_buffers_are_freed_even_from_cycles():
+    buffers = []
+
+    def first():
+        cycle = [jnp.ones(3)]
+        cycle.append(cycle)
+        buffers.append(weakref.ref(cycle[0]))
+        exhaust()
+
+    assert (
+        run_with_fallbacks(
+            first, [Fallback("a", "", lambda: buffers[0]())], what="f", advice="", notify=print
+        )[0]
+        is None
+    )
+
+
+def test_the_final_error_lists_the_attempts_and_is_chained_to_the_first():
+    with pytest.raises(OutOfMemoryError, match=rf"(?s)plain: .*{2**50} bytes.*a: .*Try less") as caught:
+        run_with_fallbacks(exhaust, [Fallback("a", "", exhaust)], what="f", notify=print, advice="Try less.")
+    error = caught.value
+    assert type(error.__cause__) is jax.errors.JaxRuntimeError
+    assert "in exhaust" in error.__cause__.__notes__[-1]
+    assert is_out_of_memory(error)
+    assert rungs_tried(pickle.loads(pickle.dumps(error))) == ["plain", "a"]
+
+
+def test_one_process_of_several_never_retries(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    with pytest.raises(OutOfMemoryError, match="one process of several") as caught:
+        run_with_fallbacks(exhaust, [Fallback("a", "", lambda: 1)], what="f", advice="")
+    assert rungs_tried(caught.value) == ["plain"]
