@@ -1,6 +1,5 @@
 """`oom_guard`, and the way of one guarded call down its fallbacks."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -206,9 +205,8 @@ def guard(fn: Callable[P, R], options: Options) -> Guarded[P, R]:
     def recover(args: Any, kwargs: Any, snapshot: Snapshot) -> "_Recovery":
         cache = programs if options.remember else {}
         call = Call(fn, args, kwargs, options, snapshot, bool(donations.is_possible), cache)
-        return _Recovery(
-            call, functools.partial(donations.run, args, kwargs, snapshot, is_retry=True), starts
-        )
+        plain = functools.partial(donations.run, args, kwargs, snapshot, is_retry=True)
+        return _Recovery(call, plain, starts)
 
     vars(guarded)["last_report"] = lambda: getattr(latest, "report", None)
     return cast(Guarded[P, R], guarded)
@@ -231,20 +229,17 @@ class _Recovery:
         self._starts = starts
         self._batch = Batch(call)
         self.start = self._recall()
-        _, self._state, self._piece_size = self.start
+        self._state = self.start.state
+        self._piece_size = self.start.piece_size
         self._was_refused = False  # whether the latest fallback was unsuitable, and not just too large
 
     def run(self, what: str, failure: Exception | None) -> tuple[Any, GuardReport]:
         """Go on from the plain call's `failure`, or without one from the fallback that is remembered."""
         options = self._call.options
-        plain = (
-            functools.partial(_raise, failure) if failure else functools.partial(self._attempt, self._plain)
-        )
-        first, remaining = Fallback(PLAIN, "", plain), self._fallbacks()
         if failure is None:
-            resumed = itertools.dropwhile(lambda each: each.name != self.start.name, self._fallbacks())
-            with contextlib.suppress(StopIteration, Hopeless):  # the plain call will show what is wrong
-                first, remaining = next(resumed), resumed
+            first, remaining = self._resumed()
+        else:
+            first, remaining = Fallback(PLAIN, "", functools.partial(_raise, failure)), self._fallbacks()
         result, report = run_with_fallbacks(
             first.run,
             remaining,
@@ -293,17 +288,13 @@ class _Recovery:
     def _casts(self) -> Iterator[Fallback[Any]]:
         """Ever lower precision, for all but the arguments that have turned out to be state."""
         call, state = self._call, self._state
+        caveat = "which changes the result" if call.options.tolerance is None else "if that proves close"
         for dtype in CASTS if call.options.bfloat16 else ():
             places = places_to_cast(call, dtype, state)
             if places:
                 how = f"in mixed precision (all but its state in {dtype})" if state else f"in {dtype}"
-                how += (
-                    ", which changes the result"
-                    if call.options.tolerance is None
-                    else ", if that proves close"
-                )
                 run = functools.partial(run_in_lower_precision, call, places, dtype)
-                yield self._fallback(dtype, how, run, _REFUSALS)
+                yield self._fallback(dtype, f"{how}, {caveat}", run, _REFUSALS)
 
     def _fallback(
         self, name: str, description: str, run: Callable[[], Any], refusals: tuple[type[Exception], ...] = ()
@@ -326,6 +317,14 @@ class _Recovery:
                 self._was_refused = True
                 raise Unsuitable(summarize(error)) from None
             raise
+
+    def _resumed(self) -> tuple[Fallback[Any], Iterator[Fallback[Any]]]:
+        """The fallback that is remembered, and those after it."""
+        remaining = itertools.dropwhile(lambda each: each.name != self.start.name, self._fallbacks())
+        try:
+            return next(remaining), remaining
+        except (StopIteration, Hopeless):  # the plain call will show what is wrong
+            return Fallback(PLAIN, "", functools.partial(self._attempt, self._plain)), self._fallbacks()
 
     def _recall(self) -> _Start:
         """A size of piece holds for batches of any greater length."""
