@@ -195,8 +195,9 @@ def _score_detector(
 
     match_classes = labels_by_id if arguments.match_ids else labels_by_name
     labels = match_classes(detector.class_names, detector.category_ids, dataset)
-    min_score = detector.min_score if arguments.min_score is None else arguments.min_score
-    evaluation, unreadable = predict_and_score(detector, dataset, labels, min_score=min_score)
+    evaluation, unreadable = predict_and_score(
+        detector, dataset, labels, min_score=arguments.min_score, max_detections=arguments.max_detections
+    )
     for place, reason in sorted(unreadable.items()):
         logger.error("Cannot read %r, so its objects count as missed: %s", dataset[place].name, reason)
     return evaluation, [dataset[place].name for place in sorted(unreadable)]

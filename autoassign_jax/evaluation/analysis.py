@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.evaluation.matching import BACKGROUND_IOU, MATCH_IOU, Boxes, Matches, match
-from autoassign_jax.models.saved import DEFAULT_MIN_SCORE
+from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE
 from autoassign_jax.structures import Prediction
 
 _KINDS = ("class", "location", "both", "duplicate", "background", "missed")

@@ -6,15 +6,13 @@ from typing import NamedTuple
 import jax
 
 from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.data.resize import resized_size
-from autoassign_jax.data.shapes import batch_shape
+from autoassign_jax.data.resize import batch_shape, resized_size
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.evaluation.classes import Labels, labels_by_name
 from autoassign_jax.evaluation.metrics import COCO_CAP, Evaluation, cap_for, object_counts, score
 from autoassign_jax.inference.detector import Detector
-from autoassign_jax.inference.runner import Runner
-from autoassign_jax.inference.selection import no_detections, selected
-from autoassign_jax.models.saved import adjusted, checked_min_score
+from autoassign_jax.inference.predictor import Predictor
+from autoassign_jax.inference.selection import checked_min_score, no_detections, selected
 from autoassign_jax.progress import progress_bar
 from autoassign_jax.structures import Prediction
 
@@ -55,41 +53,100 @@ def evaluate(
 
     Example:
         >>> result = evaluate(Detector.load("runs/quickstart"), generate_scenes(4, seed=7))
-        >>> 0 <= result.metrics["AP50"] <= 1, list(result.ap_per_class)
-        (True, ['circle', 'square', 'triangle'])
+        >>> list(result.ap_per_class)
+        ['circle', 'square', 'triangle']
     """
     require(
         isinstance(detector, Detector),
         f"evaluate takes a Detector, not a {type(detector).__name__}. Wrap a network as "
         "Detector(model, class_names, resize=config.data.resize), or use Detector.load(path).",
     )
-    least = detector.min_score if min_score is None else checked_min_score(min_score)
     require(len(dataset), "The data set to evaluate on has no images.")
     labels = labels_by_name(detector.class_names, detector.category_ids, dataset)
-    evaluation, unreadable = predict_and_score(
-        adjusted(detector, tile=tile), dataset, labels, min_score=least
-    )
+    evaluation, unreadable = predict_and_score(detector, dataset, labels, min_score=min_score, tile=tile)
     if unreadable:
         raise InputError(f"{unreadable_note(dataset, unreadable)} Restore them, or leave them out.")
     return evaluation
 
 
 def predict_and_score(
-    detector: Detector, dataset: Dataset, labels: Labels, *, min_score: float
+    detector: Detector,
+    dataset: Dataset,
+    labels: Labels,
+    *,
+    min_score: float | None = None,
+    tile: int | None = None,
+    max_detections: int | None = None,
 ) -> tuple[Evaluation, dict[int, str]]:
     """The evaluation with the detector's classes as `labels`, and why some images could not be read."""
-    predictions, unreadable = predict_dataset(detector, dataset)
+    threshold = detector.min_score if min_score is None else checked_min_score(min_score)
+    predictions, unreadable = predict_dataset(detector, dataset, tile=tile, max_detections=max_detections)
     predictions = [found._replace(labels=labels[found.labels]) for found in predictions]
     predictions = [selected(found, found.labels >= 0) for found in predictions]
-    return score_detections(dataset, predictions, detector, min_score=min_score), unreadable
+    evaluation = score_detections(
+        dataset, predictions, detector, min_score=threshold, max_detections=max_detections
+    )
+    return evaluation, unreadable
+
+
+def predictor_for(
+    detector: Detector, dataset: Dataset, *, tile: int | None = None, max_detections: int | None = None
+) -> Predictor:
+    """COCO's benchmark gives each image a fixed number of detections. That holds unless the data is dense."""
+    is_dense = object_counts(dataset).max(initial=0) > min(COCO_CAP, detector.decode.max_detections)
+    return Predictor(
+        detector,
+        devices=jax.local_devices(),
+        min_score=WEAK_SCORE,
+        is_capped=not is_dense,
+        tile=tile,
+        max_detections=max_detections,
+    )
+
+
+def predict_dataset(
+    detector: Detector,
+    dataset: Dataset,
+    places: Sequence[int] | None = None,
+    *,
+    tile: int | None = None,
+    max_detections: int | None = None,
+    workers: int = READERS,
+    shows_progress: bool = True,
+) -> Predicted:
+    """The predictions for each image, or for those at `places` and none for the others."""
+
+    def shape_of(place: int) -> tuple[int, int]:
+        sample = dataset[place]
+        return batch_shape(resized_size(sample.height, sample.width, detector.resize), detector.resize)
+
+    order = sorted(range(len(dataset)) if places is None else places, key=shape_of)  # for full batches
+    predictor = predictor_for(detector, dataset, tile=tile, max_detections=max_detections)
+    predictions, unreadable = [no_detections()] * len(dataset), {}
+    with progress_bar("Predicting", len(order), shown=shows_progress) as update:
+        for place, outcome in predictor.each(order, lambda place: dataset[place].image, workers=workers):
+            if isinstance(outcome, Exception):
+                unreadable[place] = str(outcome)
+            else:
+                predictions[place] = outcome.prediction
+            update(advance=1)
+    return Predicted(predictions, unreadable)
 
 
 def score_detections(
-    dataset: Dataset, predictions: Sequence[Prediction], detector: Detector, *, min_score: float | None = None
+    dataset: Dataset,
+    predictions: Sequence[Prediction],
+    detector: Detector,
+    *,
+    min_score: float | None = None,
+    max_detections: int | None = None,
 ) -> Evaluation:
-    """Score a detector's own predictions. All that it may give count, even beyond COCO's 100."""
-    cap = max(COCO_CAP, detector.limit or detector.decode.max_detections)
-    if detector.limit is None or detector.decode.tile:  # a limit is then for each tile
+    """Score a detector's own predictions. All that it may give count, even beyond COCO's 100.
+
+    Without `min_score`, the errors are analysed at the threshold of the best F1.
+    """
+    cap = max(COCO_CAP, max_detections or detector.decode.max_detections)
+    if max_detections is None or detector.decode.tile:  # with tiles, that limit is for each of them
         cap = max(cap, cap_for(dataset, predictions))
     return score(dataset, predictions, max_detections=cap, min_score=min_score)
 
@@ -100,35 +157,3 @@ def unreadable_note(dataset: Dataset, unreadable: Mapping[int, str]) -> str:
         f"{len(unreadable):,} of the {len(dataset):,} images to score cannot be read, such as "
         f"{dataset[first].name!r}: {unreadable[first].removesuffix('.')}."
     )
-
-
-def predict_dataset(
-    detector: Detector,
-    dataset: Dataset,
-    places: Sequence[int] | None = None,
-    *,
-    workers: int = READERS,
-    shows_progress: bool = True,
-) -> Predicted:
-    """The predictions for each image, or for those at `places` and none for the others.
-
-    COCO's benchmark gives each image a fixed number of detections. That holds unless the data is too dense.
-    """
-
-    def shape_of(index: int) -> tuple[int, int]:
-        sample = dataset[index]
-        return batch_shape(resized_size(sample.height, sample.width, detector.resize), detector.resize)
-
-    order = sorted(range(len(dataset)) if places is None else places, key=shape_of)  # for full batches
-    is_dense = object_counts(dataset).max(initial=0) > min(COCO_CAP, detector.decode.max_detections)
-    runner = Runner(detector, jax.local_devices(), min_score=WEAK_SCORE, is_capped=not is_dense)
-    outcomes = runner((dataset[index].read_image for index in order), workers=workers)
-    predictions, unreadable = [no_detections()] * len(dataset), {}
-    with progress_bar("Predicting", len(order), shown=shows_progress) as update:
-        for index, outcome in zip(order, outcomes, strict=True):
-            if isinstance(outcome, Exception):
-                unreadable[index] = str(outcome)
-            else:
-                predictions[index] = outcome.prediction
-            update(advance=1)
-    return Predicted(predictions, unreadable)

@@ -4,7 +4,7 @@ import colorsys
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -159,10 +159,6 @@ def contact_sheet(tiles: Sequence[Picture], captions: Sequence[str]) -> Picture:
         sheet.paste(Image.fromarray(tile), (x, y))
         sheet.paste(label_picture(caption, _CAPTION_SIZE, _PAPER, max_width=_TILE), (x, y + len(tile) + 1))
     return np.array(sheet)
-
-
-def sample_tile(sample: Any, class_names: Sequence[str]) -> Picture:  # TEMPORARY: for cli/check_data.py
-    return draw_tile(sample.image, sample.boxes, sample.labels, class_names)
 
 
 def save_photo(path: Path, rgb: UInt8[np.ndarray, "height width 3"]) -> None:

@@ -1,3 +1,3 @@
 # MOVED
 # ruff: noqa
-from autoassign_jax.viz.boxes import contact_sheet, draw_tile, sample_tile
+from autoassign_jax.viz.boxes import contact_sheet, draw_tile

@@ -85,6 +85,12 @@ def test_an_unreadable_image_lowers_the_score_and_fails_the_command(use):
     assert figures["unreadable"] == ["1.png"] and figures["ap_per_class"]["green"] == 0
 
 
+def test_the_flags_set_a_models_cap_and_threshold(use):
+    use(make_detector())
+    figures = run_json("model", "--data", "data", "--errors", "--max-detections", 150, "--min-score", 0.75)
+    assert (figures["max_detections"], figures["errors"]["min_score"]) == (150, 0.75)
+
+
 def test_a_split_without_boxes_is_refused():
     assert "no boxes to score" in refusal("model", "--data", "data", "--split", "train")
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from autoassign_jax import DecodeConfig, Detector, InputError, build_model, evaluate, load_config
-from autoassign_jax.evaluation.detector import predict_dataset
 from tests.data.synthetic import make_sample
 from tests.inference.finder import COLOURS, RESIZE, assert_same, make_detector, rectangles
 from tests.training.runs import TINY
@@ -14,7 +13,7 @@ DATASET = rectangles([(150, 200), (75, 100), (300, 400), (151, 199), (90, 120)])
 
 
 def predict(dataset=DATASET, detector=None):
-    return predict_dataset(detector or make_detector(), dataset).predictions
+    return evaluate(detector or make_detector(), dataset).predictions
 
 
 def test_every_image_is_predicted_once_in_its_own_pixels():
