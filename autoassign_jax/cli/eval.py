@@ -167,7 +167,7 @@ def _trained_places(dataset: "Dataset", models: Sequence[Path]) -> set[int] | No
     from autoassign_jax.data.dataset import path_of
     from autoassign_jax.data.problems import Problems
     from autoassign_jax.remote import place
-    from autoassign_jax.training.run_folder import run_of, stored_sides
+    from autoassign_jax.training.store import run_of, stored_sides
 
     fingerprints: set[str] = set()
     for model in models:
