@@ -24,14 +24,13 @@ from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.prefetch import usable_cores
 from autoassign_jax.guard import OutOfMemoryWarning, oom_guard
+from autoassign_jax.inference.detector import Detector
 from autoassign_jax.losses.autoassign import autoassign_loss
-from autoassign_jax.mmdet.checkpoint import read_checkpoint
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.tensors import tensors_of
+from autoassign_jax.ops.process import free_bytes
 from autoassign_jax.structures import Batch, CenterPrior, HeadOutputs, Targets
-from autoassign_jax.training.compiled_step import CompiledStep
-from autoassign_jax.training.free_memory import free_bytes
-from autoassign_jax.training.memory import fitted
+from autoassign_jax.training.compiled_step import CompiledStep, fitted
 from autoassign_jax.training.step import MemoryPlan
 
 TOLERANCE = 1e-4
@@ -124,7 +123,7 @@ def _loss_numbers() -> str:
 
 def _network_numbers() -> str:
     case = np.load(_reference("tiny_pytorch.npz"))
-    model = read_checkpoint(_reference("tiny_pytorch.pth"), Config()).model
+    model = Detector.load(_reference("tiny_pytorch.pth")).model
     image = case["image"]
     _, height, width, _ = case["network_input"].shape
     padded = np.pad(image, [(0, height - image.shape[0]), (0, width - image.shape[1]), (0, 0)])
@@ -165,7 +164,7 @@ def _step_speed(dtype: Literal["float32", "bfloat16"]) -> str:
     model = AutoAssign(ModelConfig(dtype=dtype), rngs=nnx.Rngs(0))
     unsplit = MemoryPlan(micro_batch_size=IMAGES)
     step = CompiledStep(Config(batch_size=IMAGES), model.config, unsplit, devices=[device])
-    step = fitted(step, shape, BOXES)
+    step = fitted(step, batch)
     (batch,) = step.prefetch([batch])
     state, metrics = jax.block_until_ready(step(step.new_state(tensors_of(model)), batch, RATE, 0))
     started = time.perf_counter()

@@ -19,7 +19,7 @@ from autoassign_jax.files import cache_directory
 
 if TYPE_CHECKING:
     from autoassign_jax.data.dataset import Sample
-    from autoassign_jax.formats.survey import Survey
+    from autoassign_jax.survey import Survey
 
 logger = logging.getLogger(__name__)
 
@@ -29,20 +29,21 @@ _EXAMPLES = 10
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """Show what would be read from a data set, and every problem in it. Exits with 2 if any is an error."""
+    """Show what would be read from a data set, every problem in it, and the settings that training would
+    choose for it. Exits with 2 if any problem is an error."""
 
     path: tyro.conf.Positional[Path]
     """A TFDS directory, a data set's folder or its annotation file."""
     split: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
-    """Check only this split."""
+    """Check only this split, and choose the settings for it."""
     images: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
     """The image folder, where it cannot be found."""
     box_format: BoxFormat | None = None
     """What the four numbers of a box are, where a CSV or metadata.jsonl file does not say: two corners
     (xyxy), the top left corner and the size (xywh), or the centre and the size (cxcywh)."""
     config: Annotated[str, tyro.conf.arg(metavar="FILE-or-NAME")] = DEFAULT_CONFIG
-    """The config that you will train with. It decides which boxes are too small, and whether images
-    without boxes are trained on."""
+    """The config that you will train with. It decides which settings are left to the data, which boxes are
+    too small, and whether images without boxes are trained on."""
     sheet: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
     """Where to write the contact sheet. Without it, in the cache folder."""
     all: tyro.conf.FlagCreatePairsOff[bool] = False
@@ -55,10 +56,10 @@ def main(argv: Sequence[str]) -> int:
     """Check a data set, draw its contact sheet, and print the findings."""
     arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign check-data")
 
-    from autoassign_jax.config.files import load_config
     from autoassign_jax.formats.detect import detect
-    from autoassign_jax.formats.survey import survey
     from autoassign_jax.remote import require_local
+    from autoassign_jax.survey import survey
+    from autoassign_jax.training.config_files import load_config
 
     require_local(arguments.sheet, "--sheet")
     config = load_config(arguments.config)

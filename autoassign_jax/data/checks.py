@@ -30,7 +30,6 @@ from autoassign_jax.data.dataset import (
     is_target,
     path_of,
 )
-from autoassign_jax.data.holdout import check_copies  # TEMPORARY  # noqa: F401
 from autoassign_jax.data.images import REMARKS, ImageFile, ImageMemoryError, cause_of
 from autoassign_jax.data.prefetch import prefetched, usable_cores
 from autoassign_jax.data.problems import Problems, printable
@@ -39,6 +38,7 @@ from autoassign_jax.errors import InputError, require
 from autoassign_jax.files import cache_directory, write_text
 from autoassign_jax.progress import progress_bar
 
+TOO_MANY_UNREADABLE = "too many unreadable images"
 _MAX_UNREADABLE_SHARE = 0.1
 """More than this means a wrong folder or a broken copy, not a stray file."""
 _EDGE_TOLERANCE = 0.01
@@ -71,7 +71,7 @@ def readable_images(dataset: Dataset, problems: Problems, *, name: str) -> Datas
             f"{lost:,} of the {len(dataset):,} images of {name} cannot be read, and at most "
             f"{_MAX_UNREADABLE_SHARE:.0%} may be left out. For example, this one: {first.message}"
         )
-        problems.error("too many unreadable images", first.file, "", message)
+        problems.error(TOO_MANY_UNREADABLE, first.file, "", message)
     return usable
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Self, overload
 
@@ -43,8 +43,6 @@ class Origin:
     """What the file calls a box: "annotation", "object" or "line"."""
     entries: Sequence[object] | np.ndarray
     """The id or number of each box."""
-    as_written: Mapping[int, tuple[Sequence[float], bool]] | None = None
-    """The corners and the crowd flag in the file, for the boxes that the reader had to correct."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True, eq=False)

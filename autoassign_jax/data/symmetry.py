@@ -131,11 +131,6 @@ class Symmetry:
         return ""
 
 
-def symmetry_of(dataset: Dataset) -> tuple[str, str]:  # TEMPORARY
-    symmetry = Symmetry(dataset)
-    return symmetry.against_mirrors, symmetry.against_turns
-
-
 def _named(names: Iterable[str], directions: re.Pattern[str]) -> str:
     for name in names:
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)

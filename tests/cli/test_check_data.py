@@ -10,6 +10,7 @@ from PIL import Image
 from autoassign_jax import generate_scenes
 from tests.commands import run_command
 from tests.data.exports import coco, write_coco, write_image
+from tests.defaults.sets import planned, scenes, write_voc
 
 
 def report(*arguments, status=0):
@@ -81,6 +82,35 @@ def test_a_class_without_a_validation_box_is_named(tmp_path):
     write_coco(tmp_path / "val.json", coco(["v.jpg"]), tmp_path)
     [problem] = problems_of(report(tmp_path), "class without validation boxes")
     assert problem["entry"] == "dog"
+
+
+LEFT_TO_THE_DATA = """
+from dataclasses import replace
+from tests.training import tiny
+def get_config():
+    config = tiny.get_config()
+    schedule = replace(config.schedule, epochs="auto")
+    return replace(config, data=replace(config.data, canvas="auto"), schedule=schedule)
+"""
+
+
+@pytest.mark.parametrize("folders", [["all"], ["train", "val", "batch2", "test"]], ids=" ".join)
+def test_the_chosen_settings_are_those_of_training(tmp_path, folders):
+    for seed, folder in enumerate(folders):
+        write_voc(tmp_path / "data" / folder, scenes(8, seed, prefix=folder))
+    if "test" in folders:  # training leaves out the images that it shares with them
+        write_voc(tmp_path / "data/test", scenes(2, 0, prefix="copy"))
+    config = tmp_path / "config.py"
+    config.write_text(LEFT_TO_THE_DATA)
+    done = run_command("check-data", tmp_path / "data", "--config", config, "--json")
+    plan = planned("--data", tmp_path / "data", config=config)
+    assert json.loads(done.stdout)["chosen"] == {
+        "data.canvas": plan.config["data"]["canvas"],
+        "data.augment.flip_probability": plan.config["data"]["augment"]["flip_probability"],
+        "schedule.steps": plan.config["schedule"]["steps"],
+    }
+    reasons = done.stderr[done.stderr.index("Chosen for") :]
+    assert "epochs" in reasons and reasons in plan.log  # which depends on the number of images
 
 
 def test_the_box_format_flag_settles_a_table_in_doubt(tmp_path):

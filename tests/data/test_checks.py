@@ -14,13 +14,14 @@ from tests.formats.exports import coco, write, write_coco, write_image
 CONFIG = """
 import autoassign_jax as aa
 def get_config():
-    doubling = aa.DataConfig(resize=aa.ResizeConfig(short_side=100, long_side=200))
-    return aa.Config(data=doubling, model=aa.ModelConfig(strides={strides}))
+    doubling = aa.ResizeConfig(short_side=100, long_side=200)
+    data = aa.DataConfig(resize=doubling, augment=aa.AugmentConfig(flip_probability=0.5))
+    return aa.Config(data=data, model=aa.ModelConfig(strides={strides}))
 """
 
 
 def problems_in(root, strides=(8, 16, 32)):
-    """With a config that doubles the images of 100 x 50 pixels."""
+    """With a config that doubles the images of 100 x 50 pixels, and leaves nothing to the data."""
     config = root / f"config_{strides[0]}.py"
     config.write_text(CONFIG.format(strides=strides))
     printed = run_command("check-data", root, "--config", config, "--json").stdout
