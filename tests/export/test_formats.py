@@ -84,8 +84,8 @@ def assert_no_local_path(files, folder):
             assert os.fsencode(path) not in file.read_bytes(), (file, path)
 
 
-def check_without_this_package(opening, folder, saved, case, batch):
-    inputs, want = case
+def check_without_this_package(opening, folder, case, batch):
+    saved, inputs, want = case
     np.savez(folder / "inputs.npz", **inputs)
     Image.fromarray(IMAGE.repeat(2, axis=0).repeat(2, axis=1)).save(folder / "photo.png")
     settings = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "PYTHONUTF8": "1"}
@@ -99,17 +99,22 @@ def check_without_this_package(opening, folder, saved, case, batch):
     assert about["input_shape"] == [batch, 96, 128, 3] and about["min_score"] == 0.45
 
 
+def described(model, decode):
+    names, ids = ("<script>", "猫", "it's"), (7, "b", 0)
+    return Detector(model, names, category_ids=ids, resize=UNSCALED, decode=decode, min_score=0.45)
+
+
+def case_of(detector):
+    """The detector, a batch of two images, and its detections in them."""
+    images = np.concatenate([padded(IMAGE), padded(IMAGE[::-1])])
+    inputs = {"images": images, "image_sizes": np.int32([[90, 117], [70, 100]])}
+    return detector, inputs, detect(detector, *inputs.values())
+
+
 @pytest.fixture(scope="module")
 def saved():
     """So few candidates that their limit binds, and that some slots stay empty."""
-    return Detector(
-        Detector.load(GOLDEN / "tiny_pytorch.pth").model,
-        ("<script>", "猫", "it's"),
-        category_ids=(7, "b", 0),
-        resize=UNSCALED,
-        decode=DecodeConfig(candidates_per_level=30),
-        min_score=0.45,
-    )
+    return described(Detector.load(GOLDEN / "tiny_pytorch.pth").model, DecodeConfig(candidates_per_level=30))
 
 
 @pytest.fixture
@@ -119,45 +124,44 @@ def folder(saved, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def case(saved):
-    images = np.concatenate([padded(IMAGE), padded(IMAGE[::-1])])
-    inputs = {"images": images, "image_sizes": np.int32([[90, 117], [70, 100]])}
-    return inputs, detect(saved, *inputs.values())
+def resnet(saved):
+    return case_of(saved)
+
+
+@pytest.fixture(scope="module")
+def dinov2():
+    """The architecture of `finetune_auto`, with box voting."""
+    backbone = BackboneConfig(depth=18, width=2, style="pytorch", vit=ViTConfig(blocks=2, width=64))
+    model = tiny_detector(backbone=backbone, strides=(8, 16, 32), convolution="xla").model
+    return case_of(described(model, DecodeConfig(voting_iou=0.3)))
 
 
 @pytest.mark.slow
-def test_stablehlo_gives_the_same_detections_without_this_package(saved, case, tmp_path):
-    path = tmp_path / "detector.stablehlo"
-    files = export_detector(saved, path, format="stablehlo", size=(96, 128), batch_size="dynamic")
+@pytest.mark.parametrize("network", ["resnet", "dinov2"])
+def test_stablehlo_gives_the_same_detections_without_this_package(network, request, tmp_path):
+    case, path = request.getfixturevalue(network), tmp_path / "detector.stablehlo"
+    files = export_detector(case[0], path, format="stablehlo", size=(96, 128), batch_size="dynamic")
     assert files == [path, tmp_path / "detector.stablehlo.json"]
     assert jax.export.deserialize(bytearray(path.read_bytes())).platforms == ("cpu", "cuda", "tpu")
     assert_no_local_path(files, tmp_path)
-    check_without_this_package(OPEN_STABLEHLO, tmp_path, saved, case, None)
+    check_without_this_package(OPEN_STABLEHLO, tmp_path, case, None)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("batch", [2, None])
-def test_onnx_gives_the_same_detections_in_onnxruntime(saved, folder, case, tmp_path, batch):
+@pytest.mark.parametrize(("network", "batch"), [("resnet", 2), ("dinov2", None)])
+def test_onnx_gives_the_same_detections_in_onnxruntime(network, batch, request, tmp_path):
     onnx, _ = map(pytest.importorskip, ("onnx", "onnxruntime"))
+    case, path = request.getfixturevalue(network), tmp_path / "detector.onnx"
+    case[0].save(tmp_path / "model")
     # In a process of its own, because the converter patches JAX.
-    command = [
-        "export",
-        folder,
-        "--format",
-        "onnx",
-        "--out",
-        "detector.onnx",
-        f"--batch-size={batch or 'dynamic'}",
-    ]
-    tracebacks = {"JAX2ONNX_ENABLE_STACKTRACE_METADATA": "1"}
-    done = run([sys.executable, "-m", "autoassign_jax", *command], tmp_path, **tracebacks)
+    flags = ["--format", "onnx", "--out", path.name, f"--batch-size={batch or 'dynamic'}"]
+    command = [sys.executable, "-m", "autoassign_jax", "export", tmp_path / "model", *flags]
+    done = run(command, tmp_path, JAX2ONNX_ENABLE_STACKTRACE_METADATA="1")
     assert len(done.stderr.splitlines()) < 5
-    assert_no_local_path([tmp_path / "detector.onnx"], tmp_path)
-    onnx.checker.check_model(tmp_path / "detector.onnx", full_check=True)
-    assert [value.name for value in onnx.load(tmp_path / "detector.onnx").graph.output] == [
-        *Detections._fields
-    ]
-    check_without_this_package(OPEN_ONNX, tmp_path, saved, case, batch)
+    assert_no_local_path([path], tmp_path)
+    onnx.checker.check_model(path, full_check=True)
+    assert tuple(value.name for value in onnx.load(path).graph.output) == Detections._fields
+    check_without_this_package(OPEN_ONNX, tmp_path, case, batch)
 
 
 @pytest.mark.slow
@@ -171,24 +175,6 @@ def test_an_export_knows_the_strides_the_offset_and_the_threshold_of_its_model(t
     outputs = dataclasses.replace(jax.jit(saved.model)(*inputs), grid=Grid((4, 8, 32), 0.5))
     want = decode(outputs, inputs[1], saved.decode)
     assert_same_detections(Detections(*got), want)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["stablehlo", "onnx"])
-def test_a_dinov2_detector_exports(tmp_path, kind):
-    backbone = BackboneConfig(depth=18, width=2, style="pytorch", vit=ViTConfig(blocks=2, width=64))
-    saved = tiny_detector(backbone=backbone, strides=(8, 16, 32), convolution="xla")
-    saved.decode = DecodeConfig(voting_iou=0.3)
-    saved.save(tmp_path / "model")
-    inputs = {"images": padded(IMAGE), "image_sizes": np.int32([IMAGE.shape[:2]])}
-    if kind == "onnx":
-        command = "-m autoassign_jax export model --format onnx --out out --size 96 128 --batch-size=dynamic"
-        run([sys.executable, *command.split()], tmp_path)
-        got = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "out").run(None, inputs)
-    else:
-        export_detector(saved, tmp_path / "out", format=kind, size=(96, 128), batch_size="dynamic")
-        got = jax.export.deserialize(bytearray((tmp_path / "out").read_bytes())).call(*inputs.values())
-    assert_same_detections(Detections(*got), detect(saved, *inputs.values()))
 
 
 def test_an_export_for_mmdetection_says_that_it_leaves_box_voting_out(tmp_path, caplog):
