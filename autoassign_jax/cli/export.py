@@ -32,9 +32,9 @@ def main(argv: Sequence[str]) -> int:
     """Export, and print which files were written."""
     arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign export")
 
-    from autoassign_jax.config.files import load_config
     from autoassign_jax.export.detector import checked_files, export_detector
     from autoassign_jax.inference.detector import Detector
+    from autoassign_jax.training.config_files import load_config
 
     options = {name: getattr(arguments, name) for name in ("format", "size", "batch_size", "overwrite")}
     sources = [Path(source) for source in (arguments.model, arguments.config) if source]

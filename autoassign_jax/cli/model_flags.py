@@ -46,8 +46,8 @@ class ModelFlags:
 
     def load(self, model: Path) -> "Detector":
         """The detector as the flags change it. `max_detections` is left for the `Predictor`."""
-        from autoassign_jax.config.files import load_config
         from autoassign_jax.inference.detector import Detector
+        from autoassign_jax.training.config_files import load_config
 
         detector = Detector.load(model, config=load_config(self.config) if self.config else None)
         changes: dict[str, Any] = {"tile": self.tile, "class_agnostic": self.class_agnostic}

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from autoassign_jax.config.stored import CODE_FIELDS
+from autoassign_jax.config.training import CODE_FIELDS
 from autoassign_jax.data.problems import printable
 from autoassign_jax.files import write_text
 from autoassign_jax.remote import Place
