@@ -44,9 +44,10 @@ class Extractor:
 
     of_image: Callable
     batch_size: int
+    channels: int = 3
 
     def abstract(self, shape):
-        return jax.ShapeDtypeStruct((shape[0], shape[1] // 16, shape[2] // 16, 3), np.float32)
+        return jax.ShapeDtypeStruct((shape[0], shape[1] // 16, shape[2] // 16, self.channels), np.float32)
 
     def __call__(self, images):
         return [self.of_image(image) for image in images]

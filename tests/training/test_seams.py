@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import json
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -126,6 +128,28 @@ def test_a_run_that_a_callback_ends_resumes_bit_for_bit(finished, tmp_path):
     assert steps == [3, 4]
     got, want = (Checkpoints(run / "checkpoints").newest().arrays for run in (tmp_path, finished[1].folder))
     np.testing.assert_equal(got, want)
+
+
+@pytest.mark.slow
+def test_the_entropy_penalty_of_the_docs_trains_and_sharpens_the_weights(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+    (code,) = [
+        block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "assignment_weights" in block
+    ]
+    (tmp_path / "entropy.py").write_text(code)
+    method = aa.load_config(tmp_path / "entropy.py").loss.method
+    changes = {
+        "out": tmp_path / "run",
+        "loss": aa.LossConfig(method=functools.partial(method, strength=1.0)),  # to show in 40 steps
+        "batch_size": 8,
+        "model.strides": (8, 16, 32),
+        "optimizer": aa.OptimizerConfig(name="adamw", learning_rate=0.01),
+        "schedule": aa.ScheduleConfig(steps=40, warmup_steps=2),
+        "runtime.evaluations": 1,
+    }
+    first, *_, last = lines_of(train(with_fields(aa.load_config(TINY), changes)).folder)
+    assert 0 < last["loss_entropy"] < 0.8 * first["loss_entropy"]
+    assert last["loss_pos"] < 0.8 * first["loss_pos"]
 
 
 @pytest.mark.parametrize(
