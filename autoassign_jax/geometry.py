@@ -5,6 +5,7 @@ A box is its four coordinates x1, y1, x2, y2. Each may be an array, and the arra
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ class Grid:
     """Where the network's points lie: at (index + offset) * stride on each pyramid level.
 
     The sizes of maps cannot tell the strides 4 to 64 from 8 to 128, so a grid travels with the maps. A
-    model's is `model.grid`, and the default is AutoAssign's.
+    model's is `model.grid`, and `Grid()` is AutoAssign's.
 
     Attributes:
         strides: The stride of each level, finest first.
@@ -97,6 +98,16 @@ class Grid:
     def shapes(self, image_shape: Sequence[int]) -> LevelShapes:
         """The height and width of each level for a padded image."""
         return [tuple(math.ceil(side / stride) for side in image_shape) for stride in self.strides]
+
+
+def assumed_grid() -> Grid:
+    """The grid of maps that were put together without one. It may be wrong, and their sizes cannot tell."""
+    warnings.warn(
+        "Without grid=, these maps are taken to have the strides 8 to 128 and no point offset. Pass "
+        "grid=model.grid, or grid=Grid() if that is right. dataclasses.replace keeps the grid of outputs.",
+        stacklevel=3,
+    )
+    return Grid()
 
 
 def fit_strides(shapes: LevelShapes, strides: Sequence[int]) -> bool:

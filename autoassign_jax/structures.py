@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Real, UInt8
 
 from autoassign_jax.errors import require
-from autoassign_jax.geometry import Grid, LevelShapes, Points, fit_strides
+from autoassign_jax.geometry import Grid, LevelShapes, Points, assumed_grid, fit_strides
 
 Scalar = Float[Array, ""]
 Features = Float[np.ndarray, "rows columns channels"]
@@ -27,15 +27,13 @@ class HeadOutputs:
         cls_logits: The logit of each class: a (batch, height, width, classes) map per level, finest first.
         box_distances: The pixels from the point to the left, top, right and bottom edge of its box.
         objectness_logits: The logit that the point lies on an object, in one channel.
-        grid: Where the points lie. State it for maps of your own, unless it is AutoAssign's.
+        grid: Where the points lie. Without one, AutoAssign's is assumed, with a warning.
     """
 
     cls_logits: tuple[Float[Array, "*batch _h _w classes"], ...]
     box_distances: tuple[Float[Array, "*batch _h _w 4"], ...]
     objectness_logits: tuple[Float[Array, "*batch _h _w 1"], ...]
-    grid: Grid = dataclasses.field(default=Grid(), kw_only=True, metadata={"static": True})
-
-    _fields = ("cls_logits", "box_distances", "objectness_logits")  # TEMPORARY
+    grid: Grid = dataclasses.field(default_factory=assumed_grid, kw_only=True, metadata={"static": True})
 
     @property
     def level_shapes(self) -> LevelShapes:

@@ -23,11 +23,6 @@ CALLS = {
 }
 
 
-def without_their_grid(strides):
-    outputs, prior, targets = random_case(0, grid=aa.Grid(strides))
-    return aa.HeadOutputs(**{name: getattr(outputs, name) for name in FIELDS}), prior, targets
-
-
 @pytest.mark.parametrize("grid", [aa.Grid((4, 8, 16, 32, 64)), aa.Grid([4, 16], 0.5)])
 def test_the_loss_follows_the_grid_through_copies_and_rebuilt_fields(grid):
     outputs, prior, targets = random_case(3, grid=grid)
@@ -54,8 +49,9 @@ def test_the_points_come_with_their_boxes_and_scores_under_jit_and_vmap():
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 @pytest.mark.parametrize("strides", [(8, 16, 32), (4, 8, 16, 32, 64, 128), (4, 16, 32, 64, 128)])
 def test_maps_that_do_not_fit_their_grid_are_refused(call, strides):
+    outputs, prior, targets = random_case(0, grid=aa.Grid(strides))
     with pytest.raises(aa.InputError, match=r"do not fit the strides \(8, 16, 32, 64, 128\).*grid="):
-        call(*without_their_grid(strides))
+        call(dataclasses.replace(outputs, grid=aa.Grid()), prior, targets)
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
@@ -66,9 +62,12 @@ def test_fields_whose_levels_differ_are_refused(call):
         call(dataclasses.replace(outputs, box_distances=transposed), prior, targets)
 
 
-def test_maps_too_coarse_to_cover_their_images_are_refused():
-    with pytest.raises(aa.InputError, match="do not cover images of 64 x 96"):
-        aa.decode(without_their_grid((16, 32, 64, 128, 256))[0], SIZES)
+def test_outputs_built_by_keywords_get_autoassigns_grid_but_not_in_silence(recwarn):
+    outputs, _, _ = jax.tree.map(np.copy, random_case(0))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="Pass grid=model.grid") as caught:
+        rebuilt = aa.HeadOutputs(**{name: getattr(outputs, name) for name in FIELDS})
+    assert rebuilt.grid == aa.Grid((8, 16, 32, 64, 128), 0) and caught[0].filename == __file__
 
 
 def test_the_normalisers_assume_no_grid():

@@ -13,7 +13,7 @@ from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.functions import unwrapped
 from autoassign_jax.config.method import LossConfig
 from autoassign_jax.errors import require
-from autoassign_jax.geometry import Box, Grid, PerPoint, Points
+from autoassign_jax.geometry import Box, Grid, PerPoint, Points, assumed_grid
 from autoassign_jax.losses import autoassign, dw
 from autoassign_jax.losses.point_outputs import PointOutputs, at_points
 from autoassign_jax.ops.box_loops import real_boxes
@@ -129,7 +129,7 @@ class Assignment:
     confidence: Maps
     positive_weights: Maps
     negative_weights: Maps
-    grid: Grid = dataclasses.field(default=Grid(), kw_only=True, metadata={"static": True})
+    grid: Grid = dataclasses.field(default_factory=assumed_grid, kw_only=True, metadata={"static": True})
 
 
 def assign(

@@ -41,20 +41,7 @@ def decode(
         f"image_sizes must hold each image's height and width, in the shape {(*batch, 2)}, "
         f"not {sizes.shape}.",
     )
-    if isinstance(image_sizes, np.ndarray):  # the values of any other would have to be waited for
-        _require_cover(outputs, image_sizes.reshape(-1, 2).max(axis=0, initial=0))
     return _decode_batch(outputs, sizes, without_auto(config))
-
-
-def _require_cover(outputs: HeadOutputs, size: Real[np.ndarray, "2"]) -> None:
-    """Maps of coarser strides than their grid's would leave most of an image without points."""
-    (rows, columns), stride = outputs.level_shapes[0], outputs.grid.strides[0]
-    height, width = np.nan_to_num(size, posinf=0)
-    require(
-        height <= stride * (rows + 1) or width <= stride * (columns + 1),
-        f"The finest map has {rows} x {columns} points, which at the stride {stride} do not cover images of "
-        f"{height:g} x {width:g}. Give the outputs their own grid, and pass the network's input sizes.",
-    )
 
 
 @one_at_a_time

@@ -32,24 +32,29 @@ def blank_model(config: ModelConfig, resize: ResizeConfig = ResizeConfig()) -> A
     return build() if config.backbone.build else nnx.eval_shape(build)  # their code may need values
 
 
+def leaves_of(module: nnx.Module, kind: nnx.filterlib.Filter = ...) -> dict[str, Any]:
+    """The very values of the variables of one kind, by their paths, such as "head.classes.kernel"."""
+    leaves = jax.tree.leaves_with_path(nnx.as_pure(nnx.state(module, kind)))
+    return {tensor_name(path): leaf for path, leaf in leaves}
+
+
 def names_of(module: nnx.Module, kind: nnx.filterlib.Filter) -> set[str]:
-    """The names of a module's variables of one kind."""
-    return {tensor_name(path) for path, _ in jax.tree.leaves_with_path(nnx.as_pure(nnx.state(module, kind)))}
-
-
-def tensors_of(module: nnx.Module) -> Tensors:
-    """Every variable by its path, such as "head.classes.kernel". A random key is stored as its bits."""
-    return {name: np.asarray(as_bits(leaf), order="C") for name, leaf in leaves_of(module).items()}
+    return set(leaves_of(module, kind))
 
 
 def bits_of(module: nnx.Module) -> dict[str, Any]:
-    """`tensors_of(module)` without the copy to NumPy, so also for a blank model."""
+    """Every variable by its name, with a random key as its bits. A blank model gives shapes."""
     return {name: as_bits(leaf) for name, leaf in leaves_of(module).items()}
+
+
+def tensors_of(module: nnx.Module) -> Tensors:
+    """`bits_of(module)` as NumPy arrays, which is how weights are stored."""
+    return {name: np.asarray(bits, order="C") for name, bits in bits_of(module).items()}
 
 
 def shapes_of(module: nnx.Module) -> Shapes:
     """The shapes of `tensors_of(module)`, also for a blank model."""
-    return {name: tuple(np.shape(as_bits(leaf))) for name, leaf in leaves_of(module).items()}
+    return {name: tuple(np.shape(bits)) for name, bits in bits_of(module).items()}
 
 
 def check_fit(tensors: Mapping[str, np.ndarray], shapes: Shapes, problem: str) -> None:
@@ -70,9 +75,8 @@ def check_fit(tensors: Mapping[str, np.ndarray], shapes: Shapes, problem: str) -
 def fill(module: nnx.Module, tensors: Mapping[str, np.ndarray]) -> None:
     """Set every variable of `module` from tensors that passed `check_fit`."""
     state = nnx.as_pure(nnx.state(module))
-    nnx.update(
-        module, jax.tree.map_with_path(lambda path, old: _like(old, tensors[tensor_name(path)]), state)
-    )
+    filled = jax.tree.map_with_path(lambda path, old: _like(old, tensors[tensor_name(path)]), state)
+    nnx.update(module, filled)
 
 
 def with_weights(module: M, weights: Mapping[str, Any]) -> M:
@@ -84,13 +88,6 @@ def with_weights(module: M, weights: Mapping[str, Any]) -> M:
 def from_named(arrays: Mapping[str, Any], *, like: T) -> T:
     """The pytree `like`, with the arrays of the same names as its leaves."""
     return jax.tree.map_with_path(lambda path, old: _from_bits(arrays[tensor_name(path)], like=old), like)
-
-
-def leaves_of(module: nnx.Module) -> dict[str, Any]:
-    """The very values of the variables, by name."""
-    return {
-        tensor_name(path): leaf for path, leaf in jax.tree.leaves_with_path(nnx.as_pure(nnx.state(module)))
-    }
 
 
 def tensor_name(path: tuple) -> str:

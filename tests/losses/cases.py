@@ -20,7 +20,8 @@ def gradients_and_losses(inputs, targets, config=LossConfig(), normalizers=None)
 
 
 def recorded_outputs(case, prefix=""):
-    return HeadOutputs(**{name: tuple(case[f"{prefix}{name}_{n}"] for n in range(5)) for name in FIELDS})
+    maps = {name: tuple(case[f"{prefix}{name}_{level}"] for level in range(5)) for name in FIELDS}
+    return HeadOutputs(**maps, grid=Grid())
 
 
 def recorded(case, prefix=""):

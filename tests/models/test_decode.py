@@ -103,7 +103,8 @@ def random_outputs(seed, *, faults=0.0, batch=2):
             yield np.where(rng.random(x.shape) < faults, odd, x)
 
     logits = rng.choice([-6, -3, -1.5, -0.5, 0.25, 1, 2.5], rng.integers(1, 6))
-    return HeadOutputs(tuple(maps(logits, 3)), tuple(maps([0, 3, 11, 17], 4)), tuple(maps([-4, 0.7], 1)))
+    fields = maps(logits, 3), maps([0, 3, 11, 17], 4), maps([-4, 0.7], 1)
+    return HeadOutputs(*map(tuple, fields), grid=Grid())
 
 
 @pytest.mark.slow
