@@ -2,7 +2,6 @@ from .config.data import AugmentConfig as AugmentConfig
 from .config.data import DataConfig as DataConfig
 from .config.data import ResizeConfig as ResizeConfig
 from .config.fields import AUTO as AUTO
-from .config.files import load_config as load_config
 from .config.method import DecodeConfig as DecodeConfig
 from .config.method import LossConfig as LossConfig
 from .config.model import BackboneConfig as BackboneConfig
@@ -47,8 +46,9 @@ from .structures import Losses as Losses
 from .structures import Normalizers as Normalizers
 from .structures import Prediction as Prediction
 from .structures import Targets as Targets
+from .training.config_files import load_config as load_config
 from .training.initial import build_model as build_model
 from .training.loop import train as train
-from .training.outputs import TrainResult as TrainResult
+from .training.run import TrainResult as TrainResult
 from .viz.assignment import draw_assignment as draw_assignment
 from .viz.boxes import draw_boxes as draw_boxes

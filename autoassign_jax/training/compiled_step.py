@@ -24,8 +24,7 @@ from autoassign_jax.models.tensors import Tensors, bits_of, blank_model
 from autoassign_jax.ops import process
 from autoassign_jax.ops.compiler import compiler_options
 from autoassign_jax.structures import Batch
-from autoassign_jax.training.collectives import gather
-from autoassign_jax.training.hosts import largest_divisor, training_devices
+from autoassign_jax.training.hosts import gather, largest_divisor, training_devices
 from autoassign_jax.training.step import (
     AXIS,
     MemoryPlan,
