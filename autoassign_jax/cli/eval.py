@@ -166,15 +166,14 @@ def _trained_places(dataset: "Dataset", models: Sequence[Path]) -> set[int] | No
     from autoassign_jax.data.checks import scan_images
     from autoassign_jax.data.dataset import path_of
     from autoassign_jax.data.problems import Problems
-    from autoassign_jax.remote import place
-    from autoassign_jax.training.store import run_of, stored_sides
+    from autoassign_jax.training.store import trained_fingerprints
 
     fingerprints: set[str] = set()
     for model in models:
-        sides = stored_sides(run_of(place(model)))
-        if sides is None:
+        own = trained_fingerprints(model)
+        if own is None:
             return None
-        fingerprints |= {key for key in sides if sides[key] == "train"}
+        fingerprints |= own
     readable = scan_images(dataset, Problems())
     paths = {
         path_of(sample) for sample in readable if sample.look and sample.look.fingerprint in fingerprints

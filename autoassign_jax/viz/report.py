@@ -88,13 +88,8 @@ def write_run_report(
         )
 
 
-def Scored(name: str, _: object, evaluation: Evaluation, prior: CenterPrior) -> Subject:  # TEMPORARY
-    return Subject(name, evaluation, prior)
-
-
-def write_report(path: Place, dataset: Dataset, models: Sequence[Subject], history: History = ()) -> None:
+def write_report(path: Place, dataset: Dataset, models: Sequence[Subject]) -> None:
     """Write the page, with a section for each model."""
-    models = [x._replace(history=history or x.history) for x in models]  # TEMPORARY, as is the parameter
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autoassign_jax", "viz"),
         autoescape=True,

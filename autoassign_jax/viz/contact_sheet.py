@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.viz.boxes import contact_sheet, draw_tile
