@@ -69,11 +69,11 @@ class AugmentConfig(Validated):
         quarter_turn_probability: The chance of a turn by 90 degrees, to the left or to the right.
         mosaic_probability: The chance that a training image is a mosaic of crops of four images.
         mosaic_until: The share of the run after which there are no more mosaics.
-        scale_range: The range of an extra zoom. What no longer fits the padded shape is cropped at random.
+        scale_range: The range of an extra zoom, up to 8. What no longer fits the padded shape is cropped at random.
         brightness: The largest relative change of brightness.
         contrast: The largest relative change of contrast.
         saturation: The largest relative change of saturation.
-        hue: The largest turn of the hue, as a fraction of the colour circle.
+        hue: The largest turn of the hue, as a fraction of the colour circle, up to 0.5.
 
     Example:
         >>> stronger = AugmentConfig(scale_range=(0.5, 2.0), brightness=0.2, hue=0.05)
@@ -119,8 +119,8 @@ class DataConfig(Validated):
         min_image_size: Images with a shorter side than this are left out of training.
         max_shapes: The most padded shapes that training batches may have. Each costs one compilation.
         canvas: Train on square crops with this side, a multiple of 32, in place of whole images. Mosaics,
-            quarter turns, tiles and cached features need a canvas, which then defaults to the short side.
-        cached_views: With a frozen DINOv2, each image is seen in so many fixed zooms and flips, whose
+            quarter turns, tiles and cached features need such crops, by default of the short side.
+        cached_views: With a frozen DINOv2, each image has so many fixed augmented copies, whose
             features are computed once. 0 computes them in every step.
         cache_gib: The most memory, in GiB, that those features take. What does not fit is computed again.
         workers: The number of threads that decode and transform images. 0 does it between steps, and None

@@ -1,4 +1,4 @@
-"""The network. The defaults are the reference recipe's."""
+"""The network. The defaults are mmdetection's."""
 
 import dataclasses
 import itertools
@@ -18,9 +18,9 @@ from autoassign_jax.config.fields import (
 )
 from autoassign_jax.errors import require
 
-RECIPE_BACKBONE = "https://download.openmmlab.com/pretrain/third_party/resnet50_msra-5891d200.pth"
+CAFFE_RESNET_50 = "https://download.openmmlab.com/pretrain/third_party/resnet50_msra-5891d200.pth"
 STRIDES = (8, 16, 32, 64, 128)
-"""The pixels between neighbouring points on the recipe's levels, P3 to P7."""
+"""The pixels between neighbouring points on mmdetection's levels, P3 to P7."""
 FINEST_STRIDE = 4
 HEAD_WIDTH = 64
 """The channels of one attention head, in DINOv2 of every size."""
@@ -146,8 +146,8 @@ class BackboneConfig(Validated):
     The weights decide which. With DINOv2, the fields of the ResNet are those of the one beside it.
 
     Attributes:
-        weights: The pretrained weights, as a Hugging Face hub name, a URL or a file. None trains from
-            scratch, with GroupNorm in place of frozen batch norm.
+        weights: The pretrained weights, as a Hugging Face hub name, a URL or a file. `NAME@REVISION` picks a
+            commit. None trains from scratch, with GroupNorm in place of frozen batch norm.
         depth: The number of layers. None takes it from the weights, or is 50 without any.
         width: The channels of the stem. None takes them from the weights, or is 64 without any.
         style: Where a block strides, and how pixels are normalised. None takes it from the weights' source.
@@ -164,7 +164,7 @@ class BackboneConfig(Validated):
 
     _prefix = "model.backbone."
 
-    weights: str | None = RECIPE_BACKBONE
+    weights: str | None = CAFFE_RESNET_50
     depth: Depth | None = None
     width: int | None = positive(None)
     style: Style | None = None

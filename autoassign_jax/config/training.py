@@ -71,7 +71,7 @@ class ScheduleConfig(Validated):
 
     Attributes:
         epochs: The number of passes over the training set. "auto" lets the size of the set decide `steps`,
-            unless they are given.
+            unless they are given. As a flag, it overrules the config's `steps`, `min_steps` and `max_steps`.
         steps: Train for so many steps instead, with the warm-up and the drops rescaled.
         min_steps: A small data set gets more epochs, to reach this many steps.
         max_steps: A large data set gets fewer epochs, to stay within this many steps.
@@ -124,11 +124,12 @@ class RuntimeConfig(Validated):
         remat: Gradient checkpointing: recompute activations in the backward pass. It takes less memory and
             more time, and gives the same result.
         precision_fallback: Whether a step that fits in no exact way may switch to mixed precision.
-        log_every: The steps between lines of metrics.jsonl. None is 1 in a short run, and 50 otherwise.
+        log_every: The steps between lines of metrics.jsonl. None is 1 in a run of up to 2,000 steps, and
+            otherwise 50.
         evaluations: The number of evaluations, evenly spaced and at most one per epoch. The last is at the
             end.
         checkpoint_minutes: The time between checkpoints, besides those at each evaluation.
-        keep_checkpoints: How many of the latest checkpoints are kept, besides the best.
+        keep_checkpoints: How many of the latest checkpoints are kept, besides the best. At least 2.
         max_skipped_steps: So many steps in a row with a non-finite loss or gradient stop the run.
         report: Whether the run ends by writing report.html.
         coordinator: HOST:PORT of process 0 in a run on several hosts. Slurm and Cloud TPU need none.

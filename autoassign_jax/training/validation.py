@@ -1,7 +1,6 @@
 """Evaluating the weights of a run on its validation set, on all hosts."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +10,17 @@ from autoassign_jax.config.records import to_record
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.prefetch import worker_count
-from autoassign_jax.errors import TrainingError
-from autoassign_jax.evaluation.detector import predict_dataset, score_detections, unreadable_note
+from autoassign_jax.errors import InputError, TrainingError
+from autoassign_jax.evaluation.detector import (
+    Predicted,
+    predict_dataset,
+    predictor_for,
+    score_detections,
+    unreadable_note,
+)
 from autoassign_jax.evaluation.metrics import COCO_CAP, Evaluation
 from autoassign_jax.inference.detector import Detector
-from autoassign_jax.inference.scale import finer_views
 from autoassign_jax.inference.zoom import usual_scale
-from autoassign_jax.models.saved import adjusted
 from autoassign_jax.models.tensors import blank_model, with_weights
 from autoassign_jax.structures import Prediction
 from autoassign_jax.training.hosts import from_leader, gather
@@ -51,40 +54,44 @@ def validate(
         resize=config.data.resize,
         decode=config.decode,
     )
-    # Whether an image is tiled unasked depends on the threshold, so that is found first.
-    found = _predicted(adjusted(detector, tile=config.decode.tile or 0), val, range(len(val)), config)
-    evaluation = from_leader(lambda: score_detections(val, list(found.values()), detector))
+    own = range(jax.process_index(), len(val), jax.process_count())
+
+    # Whether an image is tiled unasked depends on the threshold, so that is found first, without such tiles.
+    tile, workers = config.decode.tile or 0, worker_count(config.data)
+    found = predict_dataset(detector, val, own, tile=tile, workers=workers, shows_progress=False)
+    predictions = _from_all_hosts(found, val)
+    evaluation = from_leader(lambda: score_detections(val, predictions, detector))
     detector.min_score = evaluation.analysis.best_min_score
     detector.training = _record(evaluation, step, architecture, val, config)
-    if large := [i for i, sample in enumerate(val) if finer_views(detector, sample.height, sample.width)]:
-        found |= _predicted(detector, val, large, config)
-        evaluation = from_leader(
-            lambda: score_detections(val, list(found.values()), detector, min_score=detector.min_score)
-        )
+
+    predictor = predictor_for(detector, val)
+    large = {at for at, sample in enumerate(val) if predictor.may_zoom(sample.height, sample.width)}
+    if large:
+        for at in large.intersection(own):
+            try:
+                found.predictions[at] = predictor.search_tiles(val[at].image, predictions[at]).prediction
+            except (InputError, OSError) as error:
+                found.unreadable[at] = str(error)
+        tiled = _from_all_hosts(found, val)
+        evaluation = from_leader(lambda: score_detections(val, tiled, detector, min_score=detector.min_score))
         detector.training = _record(evaluation, step, architecture, val, config)
+
     cap = evaluation.max_detections
     note = "" if cap == COCO_CAP else f", counting up to {cap:,} detections in an image"
     logger.info("Step %d: AP %.3f, AP50 %.3f%s.", step, *map(evaluation.metrics.get, ("AP", "AP50")), note)
     return Evaluated(step, detector, evaluation)
 
 
-def _predicted(
-    detector: Detector, val: Dataset, places: Sequence[int], config: Config
-) -> dict[int, Prediction]:
-    own = places[jax.process_index() :: jax.process_count()]
-    predictions, unreadable = predict_dataset(
-        detector, val, own, workers=worker_count(config.data), shows_progress=False
-    )
-    found: dict[int, Prediction] = {}
-    for share, lost in gather(({place: predictions[place] for place in own}, unreadable)):
-        found |= share
-        unreadable |= lost
+def _from_all_hosts(found: Predicted, val: Dataset) -> list[Prediction]:
+    """The predictions of all images, of which each host has made every nth."""
+    shares, hosts = gather(found), jax.process_count()
+    unreadable = {at: cause for share in shares for at, cause in share.unreadable.items()}
     if unreadable:
         raise LostImagesError(
             f"The validation cannot be done: {unreadable_note(val, unreadable)} The run's checkpoint is "
             "intact. Once the images are back, the same command resumes."
         )
-    return {place: found[place] for place in places}
+    return [shares[at % hosts].predictions[at] for at in range(len(val))]
 
 
 def _record(
