@@ -28,6 +28,9 @@ class HeadOutputs:
         box_distances: The pixels from the point to the left, top, right and bottom edge of its box.
         objectness_logits: The logit that the point lies on an object, in one channel.
         grid: Where the points lie. Without one, AutoAssign's is assumed, with a warning.
+        points: The `x`, `y` and `stride` of every point of all levels, in one list.
+        boxes: The box that each of those points predicts, as a (batch, points, 4) array.
+        scores: Their scores, as a (batch, points, classes) array.
     """
 
     cls_logits: tuple[Float[Array, "*batch _h _w classes"], ...]
@@ -103,12 +106,13 @@ class Targets(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """The three terms of AutoAssign's loss, with their weights applied. Their sum is `total`.
+    """The three terms of AutoAssign's loss, with their weights applied.
 
     Attributes:
         pos: What the boxes cost.
         neg: What the points cost as background.
         center: The term that keeps the centre prior from collapsing.
+        total: Their sum, which training minimises.
     """
 
     pos: Scalar

@@ -295,13 +295,6 @@ class _FeatureCache:
             self._kept[key] = Piece(example, features)
 
 
-def train_batches(plan, *, start_step, host_index=0, host_count=1, extract=None):  # type: ignore  # noqa  # TEMPORARY
-    from autoassign_jax.config.method import DecodeConfig
-
-    config = Config(
-        batch_size=plan.batch_size, seed=plan.seed, data=plan.config, decode=DecodeConfig(tile=plan.tile)
-    )
-    hosts = {"host_index": host_index, "host_count": host_count}
-    return Pipeline(plan.dataset, config, extract).batches(
-        start=start_step, total_steps=plan.total_steps, **hosts
-    )
+def train_batches(plan: BatchPlan, *, start_step: int) -> Generator[Batch, None, None]:  # TEMPORARY
+    config = Config(batch_size=plan.batch_size, seed=plan.seed, data=plan.config)
+    return Pipeline(plan.dataset, config).batches(start=start_step)

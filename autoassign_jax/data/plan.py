@@ -43,8 +43,7 @@ class BatchPlan:
     ) -> None:
         require(len(dataset), "There is no image to train on: the training set has no images.")
         config = without_auto(config)
-        self.config, self.tile, self.total_steps = config, tile, float("inf")  # TEMPORARY
-        self.dataset, self.batch_size, self.seed = dataset, batch_size, seed
+        self.dataset, self.config, self.batch_size, self.seed = dataset, config, batch_size, seed
         self.canvas = canvas_side(config, tile)
         if self.canvas:
             self._groups = {(self.canvas, self.canvas): np.arange(len(dataset))}

@@ -27,13 +27,17 @@ class AutoAssign(nnx.Module):
     """The AutoAssign network (Zhu et al., 2020): a backbone, a feature pyramid and a head.
 
     Its weights are random, whatever `config.backbone.weights` says, so no stage is frozen. `build_model`
-    gives the network with its pretrained backbone, and `Detector.load` a trained one. It has the attributes
-    `config`, `prior` and `grid`.
+    gives the network with its pretrained backbone, and `Detector.load` a trained one.
 
     Args:
         config: The architecture.
         rngs: The source of the initial weights.
         image_shape: A padded height and width at which to trace a custom backbone that takes one size only.
+
+    Attributes:
+        config: The architecture.
+        prior: The centre prior of each class.
+        grid: Where the points of its outputs lie.
     """
 
     def __init__(

@@ -167,14 +167,12 @@ def preferred_plan(config: Config, largest: Batch) -> MemoryPlan:
     return MemoryPlan(micro_batch_size=size, remat=config.runtime.remat)
 
 
-def fitted(step: CompiledStep, largest: Batch, boxes: Any = None) -> CompiledStep:
+def fitted(step: CompiledStep, largest: Batch) -> CompiledStep:
     """`step`, or one that gives the same result in less memory if it would not fit with the largest batch.
 
     On a CPU this is the only protection: the kernel kills a process rather than refuse it memory. So it is
     on several accelerators, where the others would wait for ever for the one that ran out.
     """
-    if boxes is not None:  # TEMPORARY, with the argument
-        largest = step.argument_shapes(largest, boxes)[1]
     while True:
         excess = max(gather(_excess(step, largest)))
         if excess <= 1:

@@ -38,7 +38,7 @@ def main(data, folder):
         "data.workers": 0,
         "schedule.epochs": 1,
     }
-    trainer = Trainer(Path(data), None)
+    trainer = Trainer(Path(data))
     free, capped = (trainer.config(Path(folder, name), **fields) for name in ("free", "capped"))
     train(free)
     step = CompiledStep(capped, build_model(capped, ["a", "b", "c"]).config, MemoryPlan(micro_batch_size=8))

@@ -132,7 +132,7 @@ def test_a_run_that_loses_its_state_midway_goes_on_from_the_last_good_one(traine
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
 def test_a_run_under_a_real_memory_cap_ends_as_an_uncapped_one(trainer, tmp_path):
     command = [sys.executable, "-m", "tests.training.capped", trainer.data, tmp_path]
-    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(trainer.cache), "MALLOC_ARENA_MAX": "1"}
+    environment = os.environ | {"MALLOC_ARENA_MAX": "1"}
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
