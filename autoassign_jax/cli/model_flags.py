@@ -58,5 +58,4 @@ class ModelFlags:
                 changes["tile"] = 0  # tiles that nobody asked for would undo a size that was chosen for speed
         given = {name: value for name, value in changes.items() if value is not None}
         detector.decode = dataclasses.replace(detector.decode, **given)
-        detector.limit = self.max_detections  # TEMPORARY
         return detector

@@ -54,8 +54,6 @@ class Detector:
         >>> detector = Detector(model, ["cat", "dog"], resize=config.data.resize, decode=config.decode)
     """
 
-    limit: int | None = None  # TEMPORARY
-
     def __init__(
         self,
         model: AutoAssign,
@@ -71,12 +69,16 @@ class Detector:
         self.model = model
         self.class_names = tuple(class_names)
         self.category_ids = tuple(range(classes) if category_ids is None else category_ids)
-        self.resize = without_auto(resize)
-        self.decode = without_auto(decode)
+        self.resize = resize
+        self.decode = decode
         self.min_score = checked_min_score(min_score)
         self.training = training
         for field, values in (("class_names", self.class_names), ("category_ids", self.category_ids)):
             require(len(values) == classes, f"The model has {classes} classes, but {len(values)} {field}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A section of a shipped config may leave fields to the data, and a detector has none."""
+        super().__setattr__(name, without_auto(value) if name in ("resize", "decode") else value)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, config: Config | ModelConfig | None = None) -> Self:

@@ -18,8 +18,7 @@ from autoassign_jax.config.data import ResizeConfig
 from autoassign_jax.config.method import DecodeConfig
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.resize import Shape, batch_shape, pad_batch, resize_image
-from autoassign_jax.guard.options import Options
-from autoassign_jax.guard.wrapper import guard
+from autoassign_jax.guard import Options, guard
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.decode import decode
 from autoassign_jax.ops.compiler import one_at_a_time

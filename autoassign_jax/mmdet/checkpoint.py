@@ -73,20 +73,14 @@ def read_checkpoint(path: Path, fallback: Config) -> dict[str, Any]:
     model = blank_model(architecture)
     problem = f"{path} is not an AutoAssign detector with a ResNet and an FPN."
     fill(model, from_mmdet(state, shapes_of(model), model.config, problem))
-    return _Fields(
-        {
-            "model": model,
-            "class_names": class_names,
-            "category_ids": category_ids,
-            "resize": resize,
-            "decode": decode,
-            "min_score": lookup(checkpoint, "meta.min_score", _DEMO_MIN_SCORE),
-        }
-    )
-
-
-class _Fields(dict):  # TEMPORARY
-    model = property(lambda self: self["model"])
+    return {
+        "model": model,
+        "class_names": class_names,
+        "category_ids": category_ids,
+        "resize": resize,
+        "decode": decode,
+        "min_score": lookup(checkpoint, "meta.min_score", _DEMO_MIN_SCORE),
+    }
 
 
 def _from_shapes(state: Tensors, path: Path, fallback: ModelConfig) -> ModelConfig:

@@ -24,6 +24,7 @@ from typing import Annotated, Any
 import msgspec
 import safetensors.numpy
 
+from autoassign_jax import migrations
 from autoassign_jax.config.data import ResizeConfig
 from autoassign_jax.config.functions import describe
 from autoassign_jax.config.method import DecodeConfig
@@ -68,8 +69,8 @@ class _Index(msgspec.Struct):
     category_ids: list[int | str]
     resize: dict[str, Any]
     decode: dict[str, Any]
-    min_score: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.3  # OLD DATA
-    training: Training | None = None  # OLD DATA
+    min_score: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    training: Training | None
 
 
 def write_folder(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
@@ -147,7 +148,7 @@ def read_folder(path: Place, given: ModelConfig | None) -> dict[str, Any]:
     """The fields of the saved model in `path`. `given` brings a backbone's code, and how to compute."""
     try:
         record = _read_index(path)
-        index = _checked(record)
+        index = _checked(_upgraded(record))
         architecture = stored_architecture(index.architecture, given)
         _check_classes(index, architecture.num_classes)
         resize, decode = from_record(ResizeConfig, index.resize), from_record(DecodeConfig, index.decode)
@@ -181,6 +182,7 @@ def read_folder(path: Place, given: ModelConfig | None) -> dict[str, Any]:
 
 def stored_architecture(record: dict[str, Any], given: ModelConfig | None) -> ModelConfig:
     """A stored `ModelConfig`. A custom backbone is stored by name, so its code comes from `given`."""
+    record = migrations.completed(record, "model.")
     backbone = record.get("backbone")
     if not isinstance(backbone, dict) or backbone.get("build") is None:
         return from_record(ModelConfig, record)
@@ -222,13 +224,19 @@ def _read_index(folder: Place) -> dict[str, Any]:
     return record
 
 
-def _checked(record: dict[str, Any]) -> _Index:
+def _upgraded(record: dict[str, Any]) -> dict[str, Any]:
     version = record.get("format_version")
     require(
         version == FORMAT_VERSION,
         f"it has format version {version!r}, and this autoassign-jax reads version {FORMAT_VERSION}. "
         "Upgrade autoassign-jax.",
     )
+    for key in ("resize", "decode"):
+        require(isinstance(record.get(key), dict), f'"{key}" must be an object.')
+    return migrations.upgraded_model(record)
+
+
+def _checked(record: dict[str, Any]) -> _Index:
     try:
         index = msgspec.convert(record, _Index)
     except msgspec.ValidationError as error:

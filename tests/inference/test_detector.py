@@ -105,6 +105,13 @@ def test_what_is_no_image_is_refused_with_the_cause(image, message):
         make_detector().predict(image)
 
 
+def test_sections_of_a_shipped_config_can_be_given_or_assigned_as_they_are():
+    config = load_config("finetune_auto")
+    detector = Detector(Finder(), COLOURS, resize=config.data.resize)
+    detector.decode = config.decode
+    assert (detector.resize, detector.decode) == (ResizeConfig(), DecodeConfig())
+
+
 def test_names_and_ids_must_number_as_many_as_the_classes():
     with pytest.raises(InputError, match="3 classes, but 2 class_names"):
         Detector(Finder(), ["a", "b"])

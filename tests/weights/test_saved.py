@@ -174,7 +174,7 @@ def test_something_else_is_never_replaced(saved, tmp_path, name):
     [
         (lambda r: r.update(format_version=2, architecture=5), "format version 2.*Upgrade"),
         (lambda r: r.pop("format"), "did not write it"),
-        (lambda r: r.pop("resize"), "missing required field `resize`"),
+        (lambda r: r.pop("resize"), '"resize" must be an object'),
         (lambda r: r.update(class_names="abc"), r"Expected `array`.*class_names"),
         (lambda r: r.update(class_names=["a"]), "each of the model's 3 classes"),
         (lambda r: r.update(category_ids=[1, 2, None]), "category_ids"),
