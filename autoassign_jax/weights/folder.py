@@ -180,6 +180,13 @@ def read_folder(path: Place, given: ModelConfig | None) -> dict[str, Any]:
     }
 
 
+def weights_named_in(folder: Place) -> list[str]:
+    """The file that model.json names. There is none if that is damaged, which `read_folder` will report."""
+    with contextlib.suppress(InputError):
+        return [named[0] for named in _WEIGHTS.finditer(str(_read_index(folder).get("weights")))]
+    return []
+
+
 def stored_architecture(record: dict[str, Any], given: ModelConfig | None) -> ModelConfig:
     """A stored `ModelConfig`. A custom backbone is stored by name, so its code comes from `given`."""
     record = migrations.completed(record, "model.")

@@ -15,7 +15,7 @@ from autoassign_jax.errors import InputError, require
 from autoassign_jax.files import cache_directory, locked
 from autoassign_jax.mmdet.checkpoint import read_checkpoint
 from autoassign_jax.remote import Place, local_copy, place
-from autoassign_jax.weights.folder import INDEX, WEIGHTS_PATTERN, read_folder, write_folder
+from autoassign_jax.weights.folder import INDEX, read_folder, weights_named_in, write_folder
 from autoassign_jax.weights.hub import hub_folder, is_hub_name
 
 logger = logging.getLogger(__name__)
@@ -101,9 +101,9 @@ def _is_meant_for_the_hub(name: str) -> bool:
 
 def _from_hub(name: str) -> Path:
     """The newest version of a saved model, or with the hub out of reach, the cached one."""
-    folder = hub_folder(name, [INDEX, WEIGHTS_PATTERN])
+    folder = hub_folder(name, [INDEX])
     require((folder / INDEX).exists(), f"The hub's {name} is not a saved model: it has no {INDEX}.")
-    return folder
+    return hub_folder(name, [INDEX, *weights_named_in(folder)])  # not those of earlier uploads
 
 
 def _model_folder(path: Place) -> Place | None:

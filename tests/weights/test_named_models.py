@@ -114,10 +114,13 @@ def test_a_saved_model_loads_by_its_hub_name_and_then_without_the_hub(server, tm
     saved = tiny_detector()
     saved.min_score = 0.7
     saved.save("upload")
-    publish(server, "someone/pets", {file.name: file.read_bytes() for file in Path("upload").iterdir()})
+    earlier = f"weights-{'0' * 16}.safetensors"
+    files = {file.name: file.read_bytes() for file in Path("upload").iterdir()}
+    publish(server, "someone/pets", files | {earlier: b"of an earlier upload"})
     publish(server, "someone/notes", {"README.md": b"No model."})
     for name in ("someone/pets", "someone/pets@main"):
         assert_same_tensors(tensors_of(Detector.load(name).model), tensors_of(saved.model))
+    assert not list(tmp_path.rglob(earlier))
     with pytest.raises(InputError, match="someone/notes is not a saved model"):
         Detector.load("someone/notes")
     server.headers["X-Error-Code"] = "RepoNotFound"
