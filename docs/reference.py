@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import re
+import typing
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ import autoassign_jax as aa
 NOTICE = "<!-- Written from the docstrings by `python -m docs.reference`. Edit those, and not this page. -->"
 API_INTRODUCTION = """\
 These names are imported from `autoassign_jax`, and `help(NAME)` describes their arguments and fields. Every
-submodule is private. A name is loaded on first use, so the configs import no JAX.
+submodule is private. A name is loaded on first use, so the configs import no JAX. `AUTO` is the
+"auto" of a config's field, typed so that a type checker accepts it for a number.
 
 Images are RGB from 0 to 255, with the channels last. Boxes are x1, y1, x2, y2 in pixels, and sizes are height
 and width. Labels count from 0, and there is no background class."""
@@ -26,17 +28,19 @@ CONFIG_INTRODUCTION = """\
 This page lists every field of a `Config` with its default. [Training](training.md#configs) shows how to set
 them in a file or with a flag."""
 API_SECTIONS = {
-    "Training": "train TrainResult load_config Config build_model batches InputError TrainingError",
+    "Training": "train TrainResult load_config Config resolve build_model batches InputError TrainingError",
     "Prediction and evaluation": """
         Detector Detector.load Detector.predict Detector.stream Detector.save Prediction
         Prediction.to_supervision draw_boxes evaluate export_detector""",
     "Data": "open_dataset generate_scenes Dataset Dataset.from_arrays Dataset.select Sample",
-    "The network": "AutoAssign AutoAssign.__call__ BackboneSpec FPN Head HeadOutputs decode Detections",
+    "The network": "AutoAssign AutoAssign.__call__ BackboneSpec FPN Head HeadOutputs Grid decode Detections",
     "The loss and the assignment": """
-        autoassign_loss dw_loss Targets CenterPrior Losses loss_normalizers Normalizers assign
-        Detector.assign Assignment draw_assignment""",
+        autoassign_loss dw_loss Targets CenterPrior Losses loss_normalizers Normalizers assignment_weights
+        assign Detector.assign Assignment draw_assignment""",
     "Running out of memory": "oom_guard GuardReport OutOfMemoryWarning OutOfMemoryError is_out_of_memory",
 }
+FOR_READERS_OF_LABELS = {"Dataset": {"samples", "problems"}, "Sample": {"read_image", "origin", "look"}}
+"""Attributes that the package's own readers fill in, and that are not public."""
 
 
 def api_page() -> str:
@@ -61,7 +65,8 @@ def api_row(name: str) -> tuple[str, str]:
     if inspect.isclass(value) and issubclass(value, Exception):
         return f"`{name}({value.__base__.__name__})`", summary
     if inspect.isclass(value) and attributes(value):
-        return f"`{name}`", f"{summary} It has {as_code(attributes(value))}."
+        fields = [field for field in attributes(value) if field not in FOR_READERS_OF_LABELS.get(name, ())]
+        return f"`{name}`", f"{summary} Its fields are {as_code(fields)}."
     return f"`{name}{parameters(value)}`", summary
 
 
@@ -79,9 +84,9 @@ def configuration_page() -> str:
         kind = type(section)
         meanings = attributes(kind)
         items = [
-            f"- `{name}={as_literal(value)}`: {meanings[name]}"
-            for name, value in values(section).items()
-            if not dataclasses.is_dataclass(value)
+            field_item(field, meanings[field.name])
+            for field in dataclasses.fields(section)
+            if not dataclasses.is_dataclass(field.default)
         ]
         parts.append(f"## `{'.'.join(path) or 'Config'}`")
         parts.append(f"`{kind.__name__}`: {first_paragraph(inspect.getdoc(kind))}")
@@ -89,16 +94,33 @@ def configuration_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def field_item(field: dataclasses.Field, meaning: str) -> str:
+    """The field with its default and its meaning, and then its special values if the meaning omits any."""
+    item = f"- `{field.name}={as_literal(field.default)}`: {meaning}"
+    choices = [as_literal(value) for value in special_values(field.type)]
+    if all(choice in meaning for choice in choices):
+        return item
+    if choices == [as_literal(aa.AUTO)]:
+        return f"{item} It may be {as_code(choices)}."
+    return f"{item} The choices are {as_code(choices)}."
+
+
+def special_values(annotation: Any) -> list[Any]:
+    """The choices of a `Literal`, or the "auto" of a field that the data can decide."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        return list(arguments)
+    if origin is typing.Annotated:
+        return [aa.AUTO] if aa.AUTO in arguments else []
+    return [value for argument in arguments for value in special_values(argument)]
+
+
 def sections(config: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """A config and all that are nested in it, each with its path."""
     yield path, config
-    for name, value in values(config).items():
-        if dataclasses.is_dataclass(value):
-            yield from sections(value, (*path, name))
-
-
-def values(config: Any) -> dict[str, Any]:
-    return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    for field in dataclasses.fields(config):
+        if dataclasses.is_dataclass(field.default):
+            yield from sections(field.default, (*path, field.name))
 
 
 def attributes(kind: type) -> dict[str, str]:

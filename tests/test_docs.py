@@ -23,6 +23,7 @@ import autoassign_jax as aa
 from autoassign_jax.cli.main import COMMANDS
 from autoassign_jax.cli.train import parse_config
 from autoassign_jax.config.records import functions_of, to_record
+from autoassign_jax.structures import Batch
 from autoassign_jax.training.compiled_step import CompiledStep
 from autoassign_jax.training.step import MemoryPlan
 from docs import reference
@@ -115,7 +116,7 @@ def check_config(config):
     to_record(config)
     if functions_of(config):
         step = CompiledStep(config, config.model, MemoryPlan(micro_batch_size=1))
-        step.jitted.eval_shape(*step.argument_shapes((64, 96), 8))
+        step.trace(Batch.abstract(step.config.batch_size, (64, 96), 8))
 
 
 @each([*PAGES, *NOTEBOOKS, ROOT / "CHANGELOG.md"])

@@ -17,7 +17,7 @@ from flax import nnx
 import autoassign_jax as aa
 from tests import examples
 
-PUBLIC = {name: getattr(aa, name) for name in aa.__all__}
+PUBLIC = {name: getattr(aa, name) for name in aa.__all__ if callable(getattr(aa, name))}
 METHODS = {
     f"{owner.__name__}.{name}": getattr(owner, name)
     for owner in (aa.Detector, aa.Dataset, aa.Prediction)
@@ -50,7 +50,7 @@ def test_the_examples_run(untrained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples.keep_small(monkeypatch)
     examples.refuse_network(monkeypatch)
-    names = {name: getattr(aa, name) for name in PUBLIC} | LIBRARIES | STANDARD | {"__name__": "__main__"}
+    names = {name: getattr(aa, name) for name in aa.__all__} | LIBRARIES | STANDARD | {"__name__": "__main__"}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for name, value in DOCUMENTED.items():
         test = doctest.DocTestParser().get_doctest(inspect.getdoc(value), names, name, None, None)

@@ -14,7 +14,7 @@ def test_every_name_of_the_stub_can_be_imported_and_is_listed():
     stub = Path(autoassign_jax.__file__).with_suffix(".pyi").read_text()
     names = sorted(re.findall(r"import (\w+) as \1$", stub, re.MULTILINE))
     assert autoassign_jax.__all__ == dir(autoassign_jax) == names
-    assert [getattr(autoassign_jax, name).__name__ for name in names] == names
+    assert [name for name in names if not hasattr(autoassign_jax, name)] == []
 
 
 def test_another_name_is_an_import_error():
