@@ -23,6 +23,7 @@ from flax import nnx
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.prefetch import usable_cores
+from autoassign_jax.geometry import Grid
 from autoassign_jax.guard import OutOfMemoryWarning, oom_guard
 from autoassign_jax.inference.detector import Detector
 from autoassign_jax.losses.autoassign import autoassign_loss
@@ -183,7 +184,7 @@ def _head_outputs(case: Any, prefix: str) -> HeadOutputs:
     cls_logits, box_distances, objectness_logits = (
         tuple(case[f"{prefix}{name}_{level}"] for level in levels) for name in names
     )
-    return HeadOutputs(cls_logits, box_distances, objectness_logits)
+    return HeadOutputs(cls_logits, box_distances, objectness_logits, grid=Grid())
 
 
 def _compared(found: Any, wanted: Any) -> str:

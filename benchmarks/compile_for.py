@@ -25,7 +25,8 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from autoassign_jax import CenterPrior, Config, HeadOutputs, ModelConfig, autoassign_loss
+from autoassign_jax import CenterPrior, Config, Grid, HeadOutputs, ModelConfig, autoassign_loss
+from autoassign_jax.structures import Batch
 from autoassign_jax.training.compiled_step import CompiledStep
 from autoassign_jax.training.step import MemoryPlan
 from benchmarks import pages, synthetic, workload
@@ -59,12 +60,12 @@ def compiled_step(target: str, model: ModelConfig, shape: tuple[int, int], slots
     devices = devices_of(target)
     config = Config(batch_size=workload.BATCH * len(devices))
     step = CompiledStep(config, model, MemoryPlan(micro_batch_size=workload.BATCH), devices=devices)
-    return step.compiled(shape, slots)
+    return step.compiled(Batch.abstract(config.batch_size, shape, slots))
 
 
 def compiled_loss(target: str, boxes: int) -> Any:
-    """The loss and its gradient for the recipe's images, each with so many boxes."""
-    outputs = HeadOutputs(*map(tuple, workload.head_outputs(workload.BATCH)))
+    """The loss and its gradient for full-size images, each with so many boxes."""
+    outputs = HeadOutputs(*map(tuple, workload.head_outputs(workload.BATCH)), grid=Grid())
     prior = CenterPrior(*np.ones((2, workload.CLASSES, 2), np.float32))
     gradient = jax.value_and_grad(lambda *inputs: autoassign_loss(*inputs).total, (0, 1))
     on_device = jax.jit(gradient, in_shardings=jax.sharding.SingleDeviceSharding(devices_of(target)[0]))

@@ -1,4 +1,4 @@
-"""Images per second and core of the training input pipeline, with the recipe's transforms.
+"""Images per second and core of the training input pipeline, with the transforms of `autoassign_1x`.
 
 python benchmarks/input_pipeline.py path/to/coco [--split train] [--workers N ...]
 
@@ -12,30 +12,24 @@ import itertools
 import time
 from pathlib import Path
 
-from autoassign_jax.config.files import load_config
-from autoassign_jax.data.loader import train_batches
-from autoassign_jax.data.open import open_dataset
-from autoassign_jax.data.plan import BatchPlan
-from autoassign_jax.data.subset import training_subset
-
-BATCH_SIZE = 16
+from autoassign_jax import batches, load_config, open_dataset
 
 
 def images_per_second(
     data_path: str | Path, *, split: str = "train", steps: int = 40, workers: int | None = None
 ) -> float:
     """Images read, transformed and batched per second: of CPU time, or with `workers` of wall time."""
-    config = dataclasses.replace(load_config("autoassign_1x").data, workers=workers)
+    config = load_config("autoassign_1x")
+    config = dataclasses.replace(config, data=dataclasses.replace(config.data, workers=workers))
     clock = time.perf_counter if workers else time.process_time
-    dataset = training_subset(open_dataset(data_path, split=split), config, [])
-    plan = BatchPlan(dataset, config, batch_size=BATCH_SIZE, seed=0)
-    with contextlib.closing(train_batches(plan, start_step=0)) as batches:
-        next(batches)  # warms the caches
+    dataset = open_dataset(data_path, split=split)
+    with contextlib.closing(batches(dataset, config)) as first:
+        next(first)  # warms the caches
 
     # A fresh pipeline, so that no batch is ready beforehand. What it prefetches in vain counts against it.
-    start = clock()
-    with contextlib.closing(train_batches(plan, start_step=0)) as batches:
-        images = sum(len(batch.indices) for batch in itertools.islice(batches, steps))
+    with contextlib.closing(batches(dataset, config)) as timed:
+        start = clock()
+        images = sum(len(batch.indices) for batch in itertools.islice(timed, steps))
     return images / (clock() - start)
 
 

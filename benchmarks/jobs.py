@@ -1,6 +1,6 @@
 """Our side of `benchmarks.compare`, in a process that is set up as the command line's is."""
 
-from autoassign_jax.cli.process import tune_process
+from autoassign_jax.cli.main import tune_process
 
 tune_process()
 
@@ -10,7 +10,6 @@ from flax import nnx  # noqa: E402
 
 import autoassign_jax as aa  # noqa: E402
 from autoassign_jax.training.step import MemoryPlan  # noqa: E402
-from autoassign_jax.weights.load import load_model  # noqa: E402
 from benchmarks import synthetic, workload  # noqa: E402
 from benchmarks.workers import Job, serve  # noqa: E402
 
@@ -19,19 +18,19 @@ SIZES = np.int32([[workload.HEIGHT, workload.WIDTH]])
 
 def step(path: str, remat: str = "") -> Job:
     memory = MemoryPlan(micro_batch_size=1, remat=bool(remat))  # as the trainer chooses at this size
-    training = synthetic.SyntheticTraining(load_model(path).model, workload.BATCH, memory)
+    training = synthetic.SyntheticTraining(aa.Detector.load(path).model, workload.BATCH, memory)
     return lambda: float(training().loss)
 
 
 def compilation(path: str) -> Job:
     """Tracing and compiling the step. Only the first call does any work."""
-    model, memory = load_model(path).model, MemoryPlan(micro_batch_size=1)
+    model, memory = aa.Detector.load(path).model, MemoryPlan(micro_batch_size=1)
     training = synthetic.SyntheticTraining(model, workload.BATCH, memory)
     return lambda: float(training.compiled().memory_analysis().temp_size_in_bytes)
 
 
 def network(path: str) -> Job:
-    graph, state = nnx.split(load_model(path).model)
+    graph, state = nnx.split(aa.Detector.load(path).model)
     forward = jax.jit(lambda state, *inputs: nnx.merge(graph, state)(*inputs))
     inputs = jax.device_put((state, workload.images(1), SIZES))
     return lambda: float(np.mean(np.asarray(jax.block_until_ready(forward(*inputs)).box_distances[-1])))
@@ -50,12 +49,14 @@ def features() -> Job:
 
 def decode() -> Job:
     """Every class at every point is above the threshold."""
-    outputs = jax.device_put(aa.HeadOutputs(*map(tuple, workload.head_outputs(1, class_logit=0))))
+    outputs = jax.device_put(
+        aa.HeadOutputs(*map(tuple, workload.head_outputs(1, class_logit=0)), grid=aa.Grid())
+    )
     return lambda: float(np.sum(np.asarray(aa.decode(outputs, SIZES).valid)))
 
 
 def loss(boxes: str) -> Job:
-    outputs = aa.HeadOutputs(*map(tuple, workload.head_outputs(workload.BATCH)))
+    outputs = aa.HeadOutputs(*map(tuple, workload.head_outputs(workload.BATCH)), grid=aa.Grid())
     prior = aa.CenterPrior(*(np.full((workload.CLASSES, 2), value, np.float32) for value in (0, 1)))
     inputs = jax.device_put((outputs, prior, synthetic.targets(workload.BATCH, int(boxes))))
     with_gradient = jax.jit(jax.value_and_grad(lambda *x: aa.autoassign_loss(*x).total, argnums=(0, 1)))

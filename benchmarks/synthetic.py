@@ -27,8 +27,7 @@ def flops_per_image(model: ModelConfig, convolution: Convolution, shape: Shape =
     """XLA's count for a step on one image. With "xla" it is that of convolutions done the plain way."""
     model = dataclasses.replace(model, convolution=convolution)
     step = CompiledStep(Config(batch_size=1), model, MemoryPlan(micro_batch_size=1, on_cpu=True))
-    shapes = step.argument_shapes(shape, workload.TYPICAL_BOXES)
-    return step.jitted.lower(*shapes).cost_analysis()["flops"]
+    return step.trace(Batch.abstract(1, shape, workload.TYPICAL_BOXES)).lower().cost_analysis()["flops"]
 
 
 def peak_flops(side: int, dtype: str) -> float:
@@ -50,7 +49,6 @@ class SyntheticTraining:
         optimizer: OptimizerConfig = OptimizerConfig(),
     ) -> None:
         self.step = CompiledStep(Config(batch_size=batch_size, optimizer=optimizer), model.config, memory)
-        self.shape = shape
         self.state = self.step.new_state(tensors_of(model))
         sizes = np.tile(np.int32(shape), (batch_size, 1))
         truth = targets(batch_size, workload.TYPICAL_BOXES, shape)
@@ -58,7 +56,7 @@ class SyntheticTraining:
         (self.batch,) = self.step.prefetch([batch])
 
     def compiled(self) -> Any:
-        return self.step.compiled(self.shape, workload.TYPICAL_BOXES)
+        return self.step.compiled(self.batch)
 
     def __call__(self) -> StepMetrics:
         self.state, metrics = self.step(self.state, self.batch, workload.FIRST_RATE, 0)

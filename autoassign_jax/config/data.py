@@ -69,7 +69,7 @@ class AugmentConfig(Validated):
         quarter_turn_probability: The chance of a turn by 90 degrees, to the left or to the right.
         mosaic_probability: The chance that a training image is a mosaic of crops of four images.
         mosaic_until: The share of the run after which there are no more mosaics.
-        scale_range: The range of an extra zoom, up to 8. What no longer fits the padded shape is cropped at random.
+        scale_range: The range of an extra zoom, up to 8. What no longer fits is cropped at random.
         brightness: The largest relative change of brightness.
         contrast: The largest relative change of contrast.
         saturation: The largest relative change of saturation.

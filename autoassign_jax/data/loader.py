@@ -293,8 +293,3 @@ class _FeatureCache:
         self._room -= size
         if self._room >= 0:
             self._kept[key] = Piece(example, features)
-
-
-def train_batches(plan: BatchPlan, *, start_step: int) -> Generator[Batch, None, None]:  # TEMPORARY
-    config = Config(batch_size=plan.batch_size, seed=plan.seed, data=plan.config)
-    return Pipeline(plan.dataset, config).batches(start=start_step)

@@ -113,10 +113,8 @@ class CompiledStep:
         scalar = jax.ShapeDtypeStruct((), np.float32)
         return self.jitted.trace(self._abstract_state, _abstract(batch), scalar, scalar)
 
-    def compiled(self, batch: Batch, boxes: Any = None) -> Any:
+    def compiled(self, batch: Batch) -> Any:
         """The program for global batches of the shapes of this one."""
-        if boxes is not None:  # TEMPORARY, with the argument
-            batch = self.argument_shapes(batch, boxes)[1]
         shapes = _abstract(batch)
         if shapes not in self._programs:
             started = time.perf_counter()
@@ -125,10 +123,6 @@ class CompiledStep:
             seconds = time.perf_counter() - started
             logger.info("The step for %d x %d is ready, after %.0f s.", *batch.images.shape[1:3], seconds)
         return self._programs[shapes]
-
-    def argument_shapes(self, shape: Any, boxes: int) -> tuple[Any, ...]:  # TEMPORARY
-        scalar = jax.ShapeDtypeStruct((), np.float32)
-        return self._abstract_state, Batch.abstract(self.config.batch_size, shape, boxes), scalar, scalar
 
     def needed_bytes(self, batch: Batch) -> int:
         """The memory that the step takes on each device, or 0 where the compiler does not say."""
@@ -158,8 +152,6 @@ def _abstract(batch: Batch) -> Batch:
 
 def preferred_plan(config: Config, largest: Batch) -> MemoryPlan:
     """What the config asks for, or else what is fastest for the largest batch, if memory were no object."""
-    if not isinstance(largest, Batch):  # TEMPORARY
-        largest = Batch.abstract(1, largest, 1)
     devices = training_devices(config.batch_size)
     share = config.batch_size // len(devices)
     fastest = CPU_PIXELS // math.prod(largest.images.shape[1:3]) if devices[0].platform == "cpu" else share

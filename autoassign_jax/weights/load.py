@@ -119,7 +119,3 @@ def _model_folder(path: Place) -> Place | None:
         f"The run in {path} has not saved its model yet. Run its training command again to finish it.",
     )
     raise InputError(f"{path} is not a saved model: there is no {INDEX}. {_KINDS}")
-
-
-def load_model(path, *, config=None):  # type: ignore  # noqa  # TEMPORARY
-    return __import__("autoassign_jax").Detector.load(path, config=config)

@@ -6,10 +6,10 @@ from unittest import mock
 import cv2
 import pytest
 from PIL import Image
+from tests.data.exports import coco, write_coco, write_image
 
 from autoassign_jax import generate_scenes
 from tests.commands import run_command
-from tests.data.exports import coco, write_coco, write_image
 from tests.defaults.sets import planned, scenes, write_voc
 
 

@@ -8,19 +8,18 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from autoassign_jax import AutoAssign, BackboneConfig, Config, ModelConfig, load_config
+from autoassign_jax import AutoAssign, BackboneConfig, Config, Detector, ModelConfig, load_config
 from autoassign_jax.mmdet.names import to_mmdet
 from autoassign_jax.mmdet.pth import read_pth
 from autoassign_jax.models.tensors import blank_model, tensors_of
 from autoassign_jax.training.initial import build_model
-from autoassign_jax.weights.load import load_model
 from tests.losses.cases import FIELDS
 from tests.weights.detectors import GOLDEN, TINY, assert_same_tensors, padded
 
 
 def check_features(checkpoint, convolution):
     case = np.load(checkpoint.with_suffix(".npz"))
-    model = load_model(checkpoint, config=ModelConfig(convolution=convolution)).model
+    model = Detector.load(checkpoint, config=ModelConfig(convolution=convolution)).model
 
     def features(model, images, sizes):
         x = model.normalize(images, sizes)
@@ -48,7 +47,7 @@ def test_the_larger_checkpoint_gives_mmdetections_features(shared, convolution):
 
 
 def test_the_legacy_format_gives_the_same_detector(shared):
-    new, old = (load_model(shared(f"golden/model_small{kind}.pth")) for kind in ("", "_legacy"))
+    new, old = (Detector.load(shared(f"golden/model_small{kind}.pth")) for kind in ("", "_legacy"))
     assert_same_tensors(tensors_of(old.model), tensors_of(new.model))
     for saved in (new, old):
         config, backbone = saved.model.config, saved.model.config.backbone
@@ -59,7 +58,7 @@ def test_the_legacy_format_gives_the_same_detector(shared):
 
 def test_a_checkpoint_converts_back_to_itself():
     path = GOLDEN / "tiny_caffe.pth"
-    assert_same_tensors(to_mmdet(load_model(path).model), read_pth(path)["state_dict"])
+    assert_same_tensors(to_mmdet(Detector.load(path).model), read_pth(path)["state_dict"])
 
 
 def test_the_recipe_has_the_official_tensors():

@@ -18,7 +18,6 @@ from autoassign_jax.training.compiled_step import CompiledStep
 from autoassign_jax.training.optimizer import make_optimizer
 from autoassign_jax.training.schedule import Schedule
 from autoassign_jax.training.step import MemoryPlan, to_stored
-from autoassign_jax.weights.load import load_model
 from tests.losses.cases import random_case, recorded_targets
 from tests.training.runs import TINY
 from tests.weights.detectors import GOLDEN
@@ -27,7 +26,10 @@ pytestmark = pytest.mark.slow
 
 
 def check_three_steps(checkpoint, steps, convolution, *, remat=False):
-    case, model = np.load(steps), load_model(checkpoint, config=aa.ModelConfig(convolution=convolution)).model
+    case, model = (
+        np.load(steps),
+        aa.Detector.load(checkpoint, config=aa.ModelConfig(convolution=convolution)).model,
+    )
     config = aa.Config(
         batch_size=2,
         optimizer=aa.OptimizerConfig(

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.cli.main import tune_process

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.config.method import DecodeConfig, MIN_TILE

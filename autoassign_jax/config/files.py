@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.training.config_files import load_config

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.formats.detect import detect

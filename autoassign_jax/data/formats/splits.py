@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.formats.splits import STANDARD, Catalog, split_of_name

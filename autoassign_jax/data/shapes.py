@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.data.resize import batch_shape

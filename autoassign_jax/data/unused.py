@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.formats.unused import further_training_splits, report_unused

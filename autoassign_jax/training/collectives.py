@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.training.hosts import from_leader, gather, is_leader

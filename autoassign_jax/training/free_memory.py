@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.ops.process import free_bytes

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from autoassign_jax.training.run import TrainResult
