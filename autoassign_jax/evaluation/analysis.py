@@ -82,7 +82,8 @@ class Analysis:
 
     def as_record(self, class_names: Sequence[str], dataset: Dataset) -> dict[str, Any]:
         """Plain values, with names for labels and images. docs/evaluation.md has the keys."""
-        names = {None: None, **dict(enumerate(class_names))}
+        names: dict[int | None, str | None] = {None: None}
+        names.update(enumerate(class_names))
 
         def by_name(values: np.ndarray) -> dict[str, float | None]:
             return dict(zip(class_names, np.ma.masked_invalid(values).tolist(), strict=True))

@@ -36,7 +36,7 @@ class Pairs(NamedTuple):
     same_class: Bool[np.ndarray, " pairs"]
 
     def where(self, keep: np.ndarray) -> Self:
-        return self._make(field[keep] for field in self)
+        return type(self)(*(field[keep] for field in self))
 
     def one_to_one(self) -> Self:
         """Each pair in turn, unless an earlier one has taken its detection or its object."""

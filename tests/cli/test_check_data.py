@@ -6,11 +6,11 @@ from unittest import mock
 import cv2
 import pytest
 from PIL import Image
-from tests.data.exports import coco, write_coco, write_image
 
 from autoassign_jax import generate_scenes
 from tests.commands import run_command
 from tests.defaults.sets import planned, scenes, write_voc
+from tests.formats.exports import coco, write_coco, write_image
 
 
 def report(*arguments, status=0):

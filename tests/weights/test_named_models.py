@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
-from tests.data.tfds.coco_folder import write_coco, write_zips
 
 from autoassign_jax import BackboneConfig, Config, Detector, InputError, ModelConfig, build_model, load_config
 from autoassign_jax.cli import prepare_coco
 from autoassign_jax.models.tensors import tensors_of
 from autoassign_jax.weights import hub
 from tests.file_server import dead_url, serving
+from tests.formats.tfds.coco_folder import write_coco, write_zips
 from tests.weights.detectors import GOLDEN, assert_same_tensors, tiny_detector
 
 CHECKPOINT = (GOLDEN / "tiny_caffe.pth").read_bytes()
