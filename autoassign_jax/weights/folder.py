@@ -180,11 +180,12 @@ def read_folder(path: Place, given: ModelConfig | None) -> dict[str, Any]:
     }
 
 
-def weights_named_in(folder: Place) -> list[str]:
+def weights_named_in(folder: Place) -> str | None:
     """The file that model.json names. There is none if that is damaged, which `read_folder` will report."""
     with contextlib.suppress(InputError):
-        return [named[0] for named in _WEIGHTS.finditer(str(_read_index(folder).get("weights")))]
-    return []
+        name = str(_read_index(folder).get("weights"))
+        return name if _WEIGHTS.fullmatch(name) else None
+    return None
 
 
 def stored_architecture(record: dict[str, Any], given: ModelConfig | None) -> ModelConfig:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -30,37 +31,58 @@ def is_hub_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text)) and not text.endswith(_FILE_SUFFIXES)
 
 
-def hub_folder(spec: str, patterns: list[str]) -> Path:
-    """A local folder with those files of the hub's model `spec` that match a pattern."""
-    name, revision = _name_and_revision(spec)
-    try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # the hub's HTTP library has errors of its own
-        raise InputError(
-            f"{spec} is no file or folder, and cannot be fetched from the Hugging Face hub. {_advice(error)}"
-        ) from error
-
-
 def hub_weights(spec: str) -> Path:
     """A backbone's weights, with any config.json beside them. Once cached, they need no connection."""
     name, revision = _name_and_revision(spec)
     for file in WEIGHT_FILES:
-        with contextlib.suppress(errors.HFValidationError):  # the download reports it
+        with _explained(spec):
             cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
-            if isinstance(cached, str):
-                return Path(cached)
+        if isinstance(cached, str):
+            return Path(cached)
     logger.info("Downloading %s from the Hugging Face hub.", name)
-    hub_folder(spec, [SETTINGS_FILE])  # first, so that cached weights are never without it
-    for file in WEIGHT_FILES:  # one at a time, since many models have both
-        path = hub_folder(spec, [file]) / file
+    return download_weights(spec, WEIGHT_FILES, beside=download_description(spec, SETTINGS_FILE))
+
+
+def download_description(spec: str, file: str) -> Path | None:
+    """The small file that describes a model, or None if it has none.
+
+    It goes first because this call has a timeout and retries. `snapshot_download` resolves a revision
+    without either, and would wait for ever behind a firewall that drops packets.
+    """
+    name, revision = _name_and_revision(spec)
+    with _explained(spec), contextlib.suppress(errors.RemoteEntryNotFoundError):
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+    return None
+
+
+def download_weights(spec: str, files: Sequence[str], *, beside: Path | None) -> Path:
+    """The first of `files` that the model has, from the commit of the description that they go `beside`."""
+    name, revision = _name_and_revision(spec)
+    revision = beside.parent.name if beside else revision
+    for file in files:  # one at a time, since many models have several
+        with _explained(spec):
+            path = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=file), file)
         if path.exists():
             return path
-    raise InputError(f"The Hugging Face hub has no {' or '.join(WEIGHT_FILES)} for {name}. Check the name.")
+    # If the list of files does not arrive, the client gives the cached folder without a word.
+    raise InputError(
+        f"The Hugging Face hub gave no {' or '.join(files)} for {name}. If it has one, try again later."
+    )
 
 
 def _name_and_revision(spec: str) -> tuple[str, str | None]:
     name, _, revision = spec.partition("@")
     return name, revision or REVISIONS.get(name)
+
+
+@contextlib.contextmanager
+def _explained(spec: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's HTTP library has errors of its own
+        raise InputError(
+            f"{spec} is no file or folder, and cannot be fetched from the Hugging Face hub. {_advice(error)}"
+        ) from error
 
 
 def _advice(error: BaseException) -> str:

@@ -16,7 +16,7 @@ from autoassign_jax.files import cache_directory, locked
 from autoassign_jax.mmdet.checkpoint import read_checkpoint
 from autoassign_jax.remote import Place, local_copy, place
 from autoassign_jax.weights.folder import INDEX, read_folder, weights_named_in, write_folder
-from autoassign_jax.weights.hub import hub_folder, is_hub_name
+from autoassign_jax.weights.hub import download_description, download_weights, is_hub_name
 
 logger = logging.getLogger(__name__)
 
@@ -101,9 +101,13 @@ def _is_meant_for_the_hub(name: str) -> bool:
 
 def _from_hub(name: str) -> Path:
     """The newest version of a saved model, or with the hub out of reach, the cached one."""
-    folder = hub_folder(name, [INDEX])
-    require((folder / INDEX).exists(), f"The hub's {name} is not a saved model: it has no {INDEX}.")
-    return hub_folder(name, [INDEX, *weights_named_in(folder)])  # not those of earlier uploads
+    index = download_description(name, INDEX)
+    if index is None:
+        raise InputError(f"The hub's {name} is not a saved model: it has no {INDEX}.")
+    weights = weights_named_in(index.parent)  # and not those of earlier uploads
+    if weights and not index.with_name(weights).exists():
+        download_weights(name, [weights], beside=index)
+    return index.parent
 
 
 def _model_folder(path: Place) -> Place | None:

@@ -50,15 +50,18 @@ def point_the_hub_at(url, monkeypatch):
 
 
 def publish(server, spec, files, commit="a" * 40):
-    """Put a model on the stand-in hub. Returns the address of its files."""
+    """Put a model on the stand-in hub. Returns the address of its files at the revision that is asked for."""
     name, _, revision = spec.partition("@")
     tree = [{"type": "file", "path": path, "size": len(data), "oid": path} for path, data in files.items()]
-    about = json.dumps({"id": name, "sha": commit}).encode()
-    server.files[f"/api/models/{name}/revision/{revision or 'main'}"] = about
+    revision = revision or hub.REVISIONS.get(name, "main")
     server.files[f"/api/models/{name}/tree/{commit}"] = json.dumps(tree).encode()
-    server.files |= {f"/{name}/resolve/{commit}/{path}": data for path, data in files.items()}
+    for known_as in (revision, commit):
+        server.files[f"/api/models/{name}/revision/{known_as}"] = json.dumps(
+            {"id": name, "sha": commit}
+        ).encode()
+        server.files |= {f"/{name}/resolve/{known_as}/{path}": data for path, data in files.items()}
     server.headers["X-Repo-Commit"] = commit
-    return f"/{name}/resolve/{commit}"
+    return f"/{name}/resolve/{revision}"
 
 
 def test_coco_resumes_its_download_and_is_then_kept_converted(server, tmp_path):
@@ -121,6 +124,7 @@ def test_a_saved_model_loads_by_its_hub_name_and_then_without_the_hub(server, tm
     for name in ("someone/pets", "someone/pets@main"):
         assert_same_tensors(tensors_of(Detector.load(name).model), tensors_of(saved.model))
     assert not list(tmp_path.rglob(earlier))
+    server.headers["X-Error-Code"] = "EntryNotFound"
     with pytest.raises(InputError, match="someone/notes is not a saved model"):
         Detector.load("someone/notes")
     server.headers["X-Error-Code"] = "RepoNotFound"
@@ -132,6 +136,10 @@ def test_a_saved_model_loads_by_its_hub_name_and_then_without_the_hub(server, tm
         assert Detector.load("someone/pets").min_score == 0.7
         with pytest.raises(InputError, match="cannot be fetched"):
             Detector.load("someone/else")
+    with dead_url(hangs=True) as url:
+        point_the_hub_at(url, monkeypatch)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+        assert Detector.load("someone/pets").min_score == 0.7
 
 
 @pytest.mark.parametrize("name", ["runs/typo", "here/typo", "models/best.pth", "a/b/c", "./a/b"])
@@ -160,8 +168,6 @@ BACKBONE = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_mode
 @pytest.mark.parametrize("spec", ["timm/resnet18.a1_in1k", "owner/net@v2", "owner/net"])
 def test_a_backbone_comes_from_its_pinned_revision_despite_a_passing_error(server, spec):
     folder = publish(server, spec, BACKBONE, hub.REVISIONS.get(spec, "a" * 40))
-    if spec in hub.REVISIONS:
-        del server.files[f"/api/models/{spec}/revision/main"]
     server.errors[f"{folder}/config.json"] = [503]
     weights = hub.hub_weights(spec)
     assert {file.name for file in weights.parent.iterdir()} == {"config.json", "model.safetensors"}
@@ -174,6 +180,21 @@ def test_a_rate_limit_is_waited_out(server, pauses):
     server.errors[f"{folder}/config.json"] = [429, 429]
     assert hub.hub_weights("owner/net").read_bytes() == b"weights"
     assert sum(pauses) >= 55
+
+
+def test_a_backbone_needs_no_config_and_may_be_in_pytorchs_format(server):
+    publish(server, "owner/net", {"pytorch_model.bin": b"weights"})
+    server.headers["X-Error-Code"] = "EntryNotFound"
+    assert hub.hub_weights("owner/net").name == "pytorch_model.bin"
+
+
+def test_an_outage_after_the_first_file_is_not_blamed_on_the_name(server):
+    publish(server, "owner/net", BACKBONE)
+    server.errors[f"/api/models/owner/net/tree/{'a' * 40}"] = [503] * 99
+    with pytest.raises(InputError, match="try again later"):
+        hub.hub_weights("owner/net")
+    server.errors.clear()
+    assert hub.hub_weights("owner/net").read_bytes() == b"weights"
 
 
 def as_backbone(name):
@@ -193,7 +214,7 @@ def as_backbone(name):
 )
 def test_the_hubs_own_reason_is_passed_on(server, load, status, code, message):
     server.headers |= {"X-Error-Code": code} if code else {}
-    server.errors["/api/models/owner/net/revision/main"] = [status] * 99
+    server.errors = {f"/owner/net/resolve/main/{x}": [status] * 99 for x in ("config.json", "model.json")}
     with pytest.raises(InputError, match=f"(?s){message}") as refusal:
         load("owner/net")
     assert ("Check the name" in str(refusal.value)) == (code == "RepoNotFound")
