@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
+from autoassign_jax.config.fields import AUTO
 from autoassign_jax.config.method import DecodeConfig
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.prefetch import prefetched
@@ -73,7 +74,9 @@ class Predictor:
     ) -> None:
         self.wanted = wanted_classes(detector.class_names, classes)
         self._resize, self._training, self._limit = detector.resize, detector.training, max_detections
-        self._decode = detector.decode if tile is None else dataclasses.replace(detector.decode, tile=tile)
+        self._decode = detector.decode
+        if tile not in (None, AUTO):  # a shipped config's `decode.tile` may be "auto"
+            self._decode = dataclasses.replace(detector.decode, tile=tile)
         # A low threshold would make evidence of any speck.
         self._joiner = Joiner(max(detector.min_score, DEFAULT_MIN_SCORE), self._decode.class_agnostic)
         thresholds = [score for score in (min_score, detector.min_score, DEFAULT_MIN_SCORE) if score > 0]

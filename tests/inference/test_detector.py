@@ -110,6 +110,7 @@ def test_sections_of_a_shipped_config_can_be_given_or_assigned_as_they_are():
     detector = Detector(Finder(), COLOURS, resize=config.data.resize)
     detector.decode = config.decode
     assert (detector.resize, detector.decode) == (ResizeConfig(), DecodeConfig())
+    assert_same(make_detector().predict(IMAGE, tile=config.decode.tile), make_detector().predict(IMAGE))
 
 
 def test_names_and_ids_must_number_as_many_as_the_classes():
