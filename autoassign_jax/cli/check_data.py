@@ -81,7 +81,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _draw_sheet(found: "Survey", path: Path | None) -> Path | None:
-    from autoassign_jax.viz.boxes import contact_sheet, draw_tile, save_picture
+    from autoassign_jax.viz.boxes import contact_sheet, draw_thumbnail, save_picture
 
     # By name, so that an image in both train and trainval is shown once.
     samples: dict[object, tuple[str, Sample]] = {}
@@ -93,11 +93,11 @@ def _draw_sheet(found: "Survey", path: Path | None) -> Path | None:
     listed = list(samples.values())
     count = min(_SHEET_PICTURES, len(listed))
     chosen = [listed[position * len(listed) // count] for position in range(count)]
-    tiles = [
-        draw_tile(sample.image, sample.boxes, sample.labels, found.usable[split].class_names)
+    thumbnails = [
+        draw_thumbnail(sample.image, sample.boxes, sample.labels, found.usable[split].class_names)
         for split, sample in chosen
     ]
-    picture = contact_sheet(tiles, [f"{split}: {sample.name}" for split, sample in chosen])
+    picture = contact_sheet(thumbnails, [f"{split}: {sample.name}" for split, sample in chosen])
     digest = hashlib.sha256(ascii(found.figures["path"]).encode()).hexdigest()[:10]
     target = path.expanduser() if path else cache_directory() / "contact-sheets" / f"{digest}.jpg"
     try:

@@ -15,7 +15,7 @@ from PIL import Image
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.files import atomic_path
 from autoassign_jax.inference.sources import AnyImage, pixels_of
-from autoassign_jax.remote import Place, place
+from autoassign_jax.remote import Place
 from autoassign_jax.viz.lettering import Colour, label_picture
 
 _GOLDEN_RATIO = 0.618034
@@ -25,7 +25,7 @@ _LINE_PER_TEXT = 1 / 6
 _JPEG_QUALITY = 92
 _LONGEST_JPEG_SIDE = 65_500
 _ROWS_AT_ONCE = 256
-_TILE = 448
+_THUMBNAIL_SIDE = 448
 _GAP = 8
 _CAPTION_SIZE = 13
 _CAPTION_HEIGHT = 20
@@ -135,29 +135,30 @@ def draw_scaled(image: Picture, marks: Sequence[Mark], side: int) -> Picture:
     return picture
 
 
-def draw_tile(
+def draw_thumbnail(
     image: Picture,
     boxes: ArrayLike,
     labels: ArrayLike,
     class_names: Sequence[str],
     scores: ArrayLike | None = None,
 ) -> Picture:
-    """`draw_boxes` at the size of a contact sheet's tile."""
-    return draw_scaled(image, named_marks(boxes, labels, class_names, scores), _TILE)
+    """`draw_boxes` at the size of a contact sheet's pictures."""
+    return draw_scaled(image, named_marks(boxes, labels, class_names, scores), _THUMBNAIL_SIDE)
 
 
-def contact_sheet(tiles: Sequence[Picture], captions: Sequence[str]) -> Picture:
-    """A grid of pictures from `draw_tile`, each with its caption below."""
-    columns = max(1, math.ceil(math.sqrt(len(tiles))))
-    rows = math.ceil(len(tiles) / columns)
-    step_x = _TILE + _GAP
-    step_y = max(map(len, tiles), default=0) + _CAPTION_HEIGHT + _GAP
+def contact_sheet(thumbnails: Sequence[Picture], captions: Sequence[str]) -> Picture:
+    """A grid of pictures from `draw_thumbnail`, each with its caption below."""
+    columns = max(1, math.ceil(math.sqrt(len(thumbnails))))
+    rows = math.ceil(len(thumbnails) / columns)
+    step_x = _THUMBNAIL_SIDE + _GAP
+    step_y = max(map(len, thumbnails), default=0) + _CAPTION_HEIGHT + _GAP
     sheet = Image.new("RGB", (columns * step_x + _GAP, rows * step_y + _GAP), _PAPER)
-    for position, (tile, caption) in enumerate(zip(tiles, captions, strict=True)):
+    for position, (thumbnail, caption) in enumerate(zip(thumbnails, captions, strict=True)):
         row, column = divmod(position, columns)
         x, y = _GAP + column * step_x, _GAP + row * step_y
-        sheet.paste(Image.fromarray(tile), (x, y))
-        sheet.paste(label_picture(caption, _CAPTION_SIZE, _PAPER, max_width=_TILE), (x, y + len(tile) + 1))
+        lettering = label_picture(caption, _CAPTION_SIZE, _PAPER, max_width=_THUMBNAIL_SIDE)
+        sheet.paste(Image.fromarray(thumbnail), (x, y))
+        sheet.paste(lettering, (x, y + len(thumbnail) + 1))
     return np.array(sheet)
 
 
@@ -177,10 +178,10 @@ def save_photo(path: Path, rgb: UInt8[np.ndarray, "height width 3"]) -> None:
         raise InputError(f"Cannot write the picture {path}: {error.strerror}.") from error
 
 
-def save_picture(path: str | Place, rgb: UInt8[np.ndarray, "height width 3"]) -> None:
+def save_picture(path: Place, rgb: UInt8[np.ndarray, "height width 3"]) -> None:
     """Write a picture, whole or not at all, in the format that the extension names."""
     try:
-        with atomic_path(place(path) if isinstance(path, str) else path) as temporary:
+        with atomic_path(path) as temporary:
             Image.fromarray(rgb).save(temporary, quality=_JPEG_QUALITY)
     except (ValueError, KeyError) as error:
         raise InputError(f"Cannot write the picture {path}: end its name in .jpg or .png.") from error

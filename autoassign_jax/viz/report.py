@@ -27,7 +27,7 @@ from autoassign_jax.inference.selection import at_least
 from autoassign_jax.remote import Place
 from autoassign_jax.structures import CenterPrior
 from autoassign_jax.viz import figures
-from autoassign_jax.viz.boxes import Picture, contact_sheet, draw_tile, save_picture
+from autoassign_jax.viz.boxes import Picture, contact_sheet, draw_thumbnail, save_picture
 from autoassign_jax.viz.figures import History
 
 PICTURE = "detections.png"
@@ -73,15 +73,15 @@ def write_run_report(
     with_page: bool,
 ) -> None:
     """Write a picture of the first images with their detections, and the page, into a run's folder."""
-    tiles, captions = [], []
+    thumbnails, captions = [], []
     for sample, found in zip(dataset[:_PICTURED_IMAGES], evaluation.predictions, strict=False):
         boxes, scores, labels = at_least(found, evaluation.analysis.min_score)
         try:
-            tiles.append(draw_tile(sample.image, boxes, labels, dataset.class_names, scores))
+            thumbnails.append(draw_thumbnail(sample.image, boxes, labels, dataset.class_names, scores))
         except (InputError, OSError):  # lost since it was scored, which need not cost the run its end
             continue
         captions.append(shown_name(sample))
-    save_picture(folder / PICTURE, contact_sheet(tiles, captions))
+    save_picture(folder / PICTURE, contact_sheet(thumbnails, captions))
     if with_page:
         write_report(
             folder / PAGE, dataset, [Subject(Path(folder).resolve().name, evaluation, prior, history)]
@@ -117,15 +117,16 @@ def _section(dataset: Dataset, model: Subject) -> Context:
             figures.verdict_picture, dataset, index, predictions[index], analysis.min_score
         )
         counts = {kind: of_image[index] for kind, of_image in analysis.per_image._asdict().items()}
-        return _photo(draw) | counts | {"name": shown_name(dataset[index])}
+        return {"address": _photo_address(draw), "name": shown_name(dataset[index]), **counts}
 
     suspects = []
     for suspect in analysis.suspects:
         doubted = suspect.labelled or suspect.detected
         assert doubted
         x, y = np.reshape(doubted.box, (2, 2)).mean(axis=0)
-        about = {"kind": suspect.kind, "name": shown_name(dataset[suspect.image]), "x": x, "y": y}
-        suspects.append(_photo(functools.partial(figures.suspect_picture, dataset, suspect)) | about)
+        address = _photo_address(functools.partial(figures.suspect_picture, dataset, suspect))
+        name = shown_name(dataset[suspect.image])
+        suspects.append({"address": address, "name": name, "kind": suspect.kind, "x": x, "y": y})
 
     ranking = analysis.per_image.ranking()
     best = ranking[: min(_EXAMPLES, math.ceil(len(ranking) / 2))]
@@ -226,15 +227,15 @@ def _largest_first(values: Mapping[str, float]) -> list[tuple[str, float]]:
     return sorted((item for item in values.items() if item[1] > 0), key=lambda item: -item[1])
 
 
-def _photo(draw: Callable[[], Picture]) -> Context:
-    """A picture as an address that holds it, or else why its image cannot be read."""
+def _photo_address(draw: Callable[[], Picture]) -> str | None:
+    """None if the image cannot be read. The reason names a local folder, and the page is passed on."""
     try:
         picture = Image.fromarray(draw())
-    except (InputError, OSError) as error:
-        return {"address": None, "error": str(error)}
+    except (InputError, OSError):
+        return None
     file = io.BytesIO()
     picture.save(file, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
-    return {"address": _data_address(file, "image/jpeg")}
+    return _data_address(file, "image/jpeg")
 
 
 def _svg_address(figure: Figure) -> str:

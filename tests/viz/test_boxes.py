@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from autoassign_jax import InputError, draw_boxes
-from autoassign_jax.viz.boxes import class_colour, contact_sheet, draw_tile, save_picture
+from autoassign_jax.viz.boxes import class_colour, contact_sheet, draw_thumbnail, save_picture
 from autoassign_jax.viz.lettering import label_picture
 
 
@@ -44,8 +44,8 @@ def test_characters_stay_distinct_whichever_fonts_are_installed():
 def test_a_contact_sheet_shows_every_picture(tmp_path):
     colours = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
     pictures = [np.full((30 * n, 40, 3), colour, np.uint8) for n, colour in enumerate(colours, 1)]
-    tiles = [draw_tile(picture, [], [], []) for picture in pictures]
-    save_picture(tmp_path / "new" / "sheet.png", contact_sheet(tiles, ["a", "b", "c"]))
+    thumbnails = [draw_thumbnail(picture, [], [], []) for picture in pictures]
+    save_picture(tmp_path / "new" / "sheet.png", contact_sheet(thumbnails, ["a", "b", "c"]))
     sheet = np.array(Image.open(tmp_path / "new" / "sheet.png"))
     assert all((sheet == np.array([[colour]])).all(axis=2).sum() > 10_000 for colour in colours)
     with pytest.raises(InputError, match=r"sheet\.txt"):
@@ -61,10 +61,10 @@ def test_the_names_of_boxes_in_one_place_do_not_hide_each_other():
     assert min(areas) > name_area / 2
 
 
-def test_a_tiles_boxes_are_scaled_with_its_image():
+def test_a_thumbnails_boxes_are_scaled_with_its_image():
     small, large = np.zeros((56, 112, 3), np.uint8), np.zeros((224, 448, 3), np.uint8)
-    tile = draw_tile(small, np.array([[10.0, 15, 60, 45]]), [0], ["cat"])
-    np.testing.assert_array_equal(tile, draw_boxes(large, [[40, 60, 240, 180]], [0], ["cat"]), strict=True)
+    drawn = draw_thumbnail(small, np.array([[10.0, 15, 60, 45]]), [0], ["cat"])
+    np.testing.assert_array_equal(drawn, draw_boxes(large, [[40, 60, 240, 180]], [0], ["cat"]), strict=True)
 
 
 def test_a_path_is_drawn_as_its_pixels(tmp_path):

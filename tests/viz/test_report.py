@@ -86,12 +86,13 @@ def test_the_page_needs_no_other_file_and_shows_names_as_text():
 
 def test_a_run_with_nothing_to_show_still_gets_a_page():
     def broken():
-        raise InputError("Cannot read <it>.")
+        raise InputError("Cannot read /home/someone/0.png.")
 
     dataset = rectangles([(48, 64)], NAMES, (1, 2, 3, 4))
     dataset = dataclasses.replace(dataset, samples=[dataclasses.replace(dataset[0], read_image=broken)])
     page = run_report(dataset, [NOTHING], (0, np.inf), history=[])
-    assert {"Cannot read <it>.", "flat"} <= set(page.texts) and not page.all("ellipse")
+    assert {"This image cannot be read.", "flat"} <= set(page.texts) and not page.all("ellipse")
+    assert "someone" not in page.source
 
 
 def test_a_skipped_step_leaves_a_gap_in_the_curves():
