@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from autoassign_jax.data.dataset import Dataset, Sample
+from autoassign_jax.data.dataset import Dataset, Sample, areas
 from autoassign_jax.errors import require
 from autoassign_jax.evaluation.analysis import Analysis, analyse
 from autoassign_jax.evaluation.average_precision import COCO_CAP, coco_figures
@@ -121,8 +121,7 @@ def _is_ignored(boxes: Float[np.ndarray, "boxes 4"], sample: Sample) -> Bool[np.
         spans.append((np.minimum(boxes[:, [axis + 2]], ends) - np.maximum(boxes[:, [axis]], starts)).clip(0))
     is_covered = covers[0].T @ covers[1]
     covered = ((spans[0] @ is_covered) * spans[1]).sum(axis=1)
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
-    return (covered > 0) & (covered >= IGNORED_SHARE * areas)
+    return (covered > 0) & (covered >= IGNORED_SHARE * areas(boxes))
 
 
 def _distinct_names(dataset: Dataset) -> list[str]:

@@ -282,11 +282,10 @@ class _Meaning(NamedTuple):
 def _predictions(rows: _Rows, meaning: _Meaning, dataset: Dataset) -> list[Prediction]:
     places, labels = meaning.images[rows.images.of_row], meaning.labels[rows.classes.of_row]
     layout, _, unit = meaning.box_format.partition("-")
-    boxes = (
-        rows.numbers[:, [1, 0, 3, 2]]
-        if layout == "yxyx"
-        else to_corners(rows.numbers, cast(BoxFormat, layout))
-    )
+    if layout == "yxyx":
+        boxes = rows.numbers[:, [1, 0, 3, 2]]
+    else:
+        boxes = to_corners(rows.numbers, cast(BoxFormat, layout))
     boxes = np.hstack([boxes[:, :2], np.maximum(boxes[:, :2], boxes[:, 2:])])
     if unit == "fractions":
         boxes *= np.array([(sample.width, sample.height) * 2 for sample in dataset])[places]

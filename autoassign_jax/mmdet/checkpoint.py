@@ -114,11 +114,11 @@ def _with_settings(config: ModelConfig, settings: Settings, path: Path, given: B
     if not lookup(settings, "model.bbox_head"):
         logger.warning("Its norm layers are taken to have %d groups (model.norm_groups).", config.norm_groups)
         return config
-    recipe = ModelConfig()  # its values are also mmdetection's defaults
+    usual = ModelConfig()  # its defaults are also mmdetection's
     head, backbone = (lookup(settings, f"model.{part}.norm_cfg") for part in ("bbox_head", "backbone"))
-    groups, epsilon = lookup(head, "num_groups", recipe.norm_groups), lookup(head, "eps", recipe.norm_epsilon)
+    groups, epsilon = lookup(head, "num_groups", usual.norm_groups), lookup(head, "eps", usual.norm_epsilon)
     require(
-        (lookup(backbone, "num_groups", groups), lookup(backbone, "eps", recipe.norm_epsilon))
+        (lookup(backbone, "num_groups", groups), lookup(backbone, "eps", usual.norm_epsilon))
         == (groups, epsilon),
         "the norm layers of its backbone and its head differ in num_groups or eps, which they share here.",
     )

@@ -31,7 +31,7 @@ from autoassign_jax.weights.hub import SETTINGS_FILE, WEIGHT_FILES, hub_weights,
 
 logger = logging.getLogger(__name__)
 
-# The recipe's own weights have a bias for the stem, which mmdetection leaves out too.
+# The default weights, resnet50_msra, have a bias for the stem, which mmdetection leaves out too.
 _UNUSED_OF_RESNET = re.compile(r"(fc|classifier)\..*|conv1\.bias")
 _UNUSED_OF_DINOV2 = re.compile(r"embeddings\.mask_token|classifier\..*")
 _PATCHES = "embeddings.patch_embeddings.projection"
