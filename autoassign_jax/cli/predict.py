@@ -4,16 +4,12 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import tyro
 
 from autoassign_jax.cli.model_flags import ModelFlags
 from autoassign_jax.errors import require
-
-if TYPE_CHECKING:
-    from autoassign_jax.annotation.folder import OutputFolder
-    from autoassign_jax.annotation.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -49,11 +45,13 @@ def main(argv: Sequence[str]) -> int:
     arguments = tyro.cli(Arguments, args=list(argv), prog="autoassign predict")
     arguments.check(arguments.min_score)
 
-    from autoassign_jax.annotation.folder import Plan, claimed_folder
-    from autoassign_jax.annotation.inputs import find_files
-    from autoassign_jax.annotation.job import Job
     from autoassign_jax.inference.predictor import Predictor
+    from autoassign_jax.predict.folder import Plan, claimed_folder
+    from autoassign_jax.predict.inputs import find_files
+    from autoassign_jax.predict.job import Job
+    from autoassign_jax.remote import require_local
 
+    require_local(arguments.out, "--out")
     inputs = find_files(arguments.images)
     detector = arguments.load(arguments.model)
     predictor = Predictor(
@@ -73,27 +71,10 @@ def main(argv: Sequence[str]) -> int:
         except KeyboardInterrupt:
             if job.done:
                 logger.info("Stopped. What was done is kept. To complete it, run the same command again.")
-                _print_summary(job, folder)
+                print(job.summary())
             raise
     require(job.done, "None of the images or videos could be read, so nothing was written.")
-    _print_summary(job, folder)
+    print(job.summary())
     if job.failures:
         logger.error("Not everything worked: see the errors above (%d).", job.failures)
     return 2 if job.failures else 0
-
-
-def _print_summary(job: "Job", folder: "OutputFolder") -> None:
-    from autoassign_jax.annotation.inputs import LABELS, RESULTS
-    from autoassign_jax.data.problems import printable
-
-    plan = folder.plan
-    done = " ".join(f"{kind}: {count:,}." for kind, count in job.done.items())
-    lines = [f"{done} Detections that score {plan.min_score:.3g} or more: {job.counts.total():,}."]
-    lines += [f"{count:8,}  {name}" for name, count in job.counts.most_common()]
-    if job.last_drawn:
-        place = job.last_drawn if len(plan.inputs.stems) == 1 else folder.path
-        lines.append(f"{'Pictures' if plan.inputs.images else 'Videos'}: {place}")
-    if plan.labels:
-        lines.append(f"Pre-labels: {folder.path / LABELS}")
-    lines.append(f"Results: {folder.path / RESULTS}")
-    print("\n".join(map(printable, lines)))

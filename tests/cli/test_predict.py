@@ -105,6 +105,13 @@ def test_bad_input_is_refused(arguments, message):
         main(["model", *arguments])
 
 
+def test_a_bucket_as_out_is_refused_before_a_model_is_fetched(monkeypatch):
+    monkeypatch.setattr("autoassign_jax.Detector.load", None)
+    photo("1.png")
+    with pytest.raises(InputError, match="--out"):
+        main(["coco", "1.png", "--out", "gs://bucket/predictions"])
+
+
 def test_the_models_own_threshold_decides_the_pre_labels(monkeypatch):
     detector = make_detector()
     detector.min_score = 0.9

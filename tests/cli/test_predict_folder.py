@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from autoassign_jax import InputError, open_dataset
-from autoassign_jax.annotation.job import ResultsFile
 from autoassign_jax.cli.predict import main
+from autoassign_jax.predict.job import ResultsFile
 from tests.cli.predicting import photo, rows, use_finder
 from tests.commands import contents
 from tests.inference.finder import moving_rectangle

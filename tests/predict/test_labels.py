@@ -8,9 +8,9 @@ import pytest
 from PIL import ExifTags, Image
 
 from autoassign_jax import Prediction, open_dataset
-from autoassign_jax.annotation.job import ResultsFile
-from autoassign_jax.annotation.labels import FORMATS
 from autoassign_jax.data.images import read_image
+from autoassign_jax.predict.job import ResultsFile
+from autoassign_jax.predict.labels import FORMATS
 from tests.inference.finder import make_detector
 
 NAMES = ("no", "<b> & 猫: 1", "=1+1")

@@ -15,14 +15,13 @@ from typing import NamedTuple
 
 import filelock
 
-from autoassign_jax.annotation.inputs import LABELS, RESULTS, Inputs, stem_of
-from autoassign_jax.annotation.labels import LabelFormat, has_label_layout
 from autoassign_jax.data.file_names import fold
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.files import folder_suffixes, locked, remove_temporaries, write_text
 from autoassign_jax.inference.sources import PICTURE_SUFFIX, VIDEO_SUFFIX, is_drawn, suffix_of
-from autoassign_jax.remote import require_local
+from autoassign_jax.predict.inputs import LABELS, RESULTS, Inputs, stem_of
+from autoassign_jax.predict.labels import LabelFormat, has_label_layout
 
 logger = logging.getLogger(__name__)
 
@@ -86,14 +85,14 @@ class OutputFolder:
         if (self.path / _UNFINISHED).exists():
             for suffix in (PICTURE_SUFFIX, VIDEO_SUFFIX):
                 remove_temporaries(self.path, suffix_of(suffix))
-        self.remove_hidden_labels()
+        self._remove_hidden_labels()
         if self._command not in self._notes():
             write_text(self.path / _UNFINISHED, self._command)
 
     def publish_labels(self) -> None:
         """Put the new pre-labels in place. They are noted first, to tell later if anyone corrected them."""
         labels = self.path / LABELS
-        with _writing_into(self.path):
+        with writing(f"into {self.path}"):
             write_text(self.path / _UNFINISHED, "\n".join([*self._notes(), _state_of(self.new_labels)]))
             if os.path.lexists(labels):
                 (self.path / _OLD_LABELS).mkdir()
@@ -101,10 +100,15 @@ class OutputFolder:
             self.new_labels.rename(labels)
 
     def mark_finished(self) -> None:
-        with _writing_into(self.path):
+        with writing(f"into {self.path}"):
             (self.path / _UNFINISHED).unlink(missing_ok=True)
 
-    def remove_hidden_labels(self) -> None:
+    def tidy(self) -> None:
+        with contextlib.suppress(OSError):  # what stays is hidden, and the next command removes it
+            self._remove_hidden_labels()
+            (self.path / _LOCK).unlink()
+
+    def _remove_hidden_labels(self) -> None:
         for name in (_NEW_LABELS, _OLD_LABELS):
             if (self.path / name).exists():
                 shutil.rmtree(self.path / name)
@@ -136,7 +140,6 @@ class OutputFolder:
 @contextlib.contextmanager
 def claimed_folder(out: Path | None, plan: Plan, *, overwrite: bool) -> Iterator[OutputFolder]:
     """`out`, or else the first numbered folder that is free. No other command writes there meanwhile."""
-    require_local(out, "--out")
     command = _digest([plan.settings], ((path, Path(path)) for path in plan.inputs.stems))
     is_chosen = out is not None or overwrite
     path = (out or Path(_DEFAULT)).expanduser()
@@ -145,13 +148,13 @@ def claimed_folder(out: Path | None, plan: Plan, *, overwrite: bool) -> Iterator
         if not (is_chosen or folder.is_free()):
             continue
         with contextlib.ExitStack() as exits:
-            with _writing_into(folder.path):
+            with writing(f"into {folder.path}"):
                 try:
                     exits.enter_context(locked(folder.path / _LOCK, waits=False))
                 except filelock.Timeout:
                     require(not is_chosen, f"Another command is writing into {path}. Choose another --out.")
                     continue
-                exits.callback(_tidy, folder)
+                exits.callback(folder.tidy)
                 if not (is_chosen or folder.is_free()):  # another command was quicker
                     continue
                 folder.check(overwrite=overwrite)
@@ -160,12 +163,6 @@ def claimed_folder(out: Path | None, plan: Plan, *, overwrite: bool) -> Iterator
                 logger.info("Writing into %s, since %s is taken.", folder.path, path)
             yield folder
             return
-
-
-def _tidy(folder: OutputFolder) -> None:
-    with contextlib.suppress(OSError):  # what stays is hidden, and the next command removes it
-        folder.remove_hidden_labels()
-        (folder.path / _LOCK).unlink()
 
 
 def _holds_anything(path: Path) -> bool:
@@ -189,8 +186,9 @@ def _digest(texts: Iterable[str], files: Iterable[tuple[str, Path]]) -> str:
 
 
 @contextlib.contextmanager
-def _writing_into(folder: Path) -> Iterator[None]:
+def writing(what: object) -> Iterator[None]:
+    """Turns a failure of the disk into a message."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot write into {folder}: {error.strerror}. Choose another --out.") from error
+        raise InputError(f"Cannot write {what}: {error.strerror or error}. Choose another --out.") from error

@@ -13,9 +13,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from autoassign_jax.annotation.folder import OutputFolder
-from autoassign_jax.annotation.inputs import RESULTS, Stems, image_ids, nothing_in
-from autoassign_jax.annotation.labels import FORMATS
 from autoassign_jax.data.images import read_image
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.problems import printable
@@ -24,6 +21,9 @@ from autoassign_jax.inference.detector import Detector
 from autoassign_jax.inference.predictor import Found, Predictor
 from autoassign_jax.inference.selection import at_least
 from autoassign_jax.inference.sources import PICTURE_SUFFIX, VIDEO_SUFFIX, FrameInfo, is_video, open_video
+from autoassign_jax.predict.folder import OutputFolder, writing
+from autoassign_jax.predict.inputs import LABELS, RESULTS, Stems, image_ids, nothing_in
+from autoassign_jax.predict.labels import FORMATS
 from autoassign_jax.progress import progress_bar
 from autoassign_jax.signals import StopRequest
 from autoassign_jax.structures import Prediction
@@ -44,10 +44,10 @@ class Job:
     def __init__(self, detector: Detector, predictor: Predictor, folder: OutputFolder) -> None:
         self.done = collections.Counter[str]()
         """The numbers of "Images" and "Frames"."""
-        self.counts = collections.Counter[str]()
-        """The number of detections of each class."""
-        self.last_drawn: Path | None = None
         self.failures = 0
+        self._counts = collections.Counter[str]()
+        """The number of detections of each class."""
+        self._last_drawn: Path | None = None
         self._detector, self._predictor, self._folder, self._plan = detector, predictor, folder, folder.plan
         self._results = ResultsFile(folder.path / RESULTS, detector)
         kind = folder.plan.labels
@@ -74,10 +74,24 @@ class Job:
                 raise
             self._finish(is_complete=not self._lacks_output)
 
+    def summary(self) -> str:
+        """What was found, and where it was written."""
+        plan, out = self._plan, self._folder.path
+        done = " ".join(f"{kind}: {count:,}." for kind, count in self.done.items())
+        lines = [f"{done} Detections that score {plan.min_score:.3g} or more: {self._counts.total():,}."]
+        lines += [f"{count:8,}  {name}" for name, count in self._counts.most_common()]
+        if self._last_drawn:
+            place = self._last_drawn if len(plan.inputs.stems) == 1 else out
+            lines.append(f"{'Pictures' if plan.inputs.images else 'Videos'}: {place}")
+        if plan.labels:
+            lines.append(f"Pre-labels: {out / LABELS}")
+        lines.append(f"Results: {out / RESULTS}")
+        return "\n".join(map(printable, lines))
+
     def _finish(self, *, is_complete: bool) -> None:
         with self._stop.put_off():
             if self._labels and self.done:
-                with _writing(f"the pre-labels into {self._folder.path}"):
+                with writing(f"the pre-labels into {self._folder.path}"):
                     self._labels.close()
                 self._folder.publish_labels()
             if is_complete:
@@ -110,7 +124,7 @@ class Job:
             target = self._target(name, PICTURE_SUFFIX)
             with self._optional_output():
                 save_photo(target, self._drawn(found, shown))
-                self.last_drawn = target
+                self._last_drawn = target
 
     def _run_video(self, name: str, ids: Iterator[int]) -> None:
         writer = None
@@ -127,7 +141,7 @@ class Job:
             if writer and not writer.has_failed:
                 with self._stop.put_off(), self._optional_output():
                     writer.close()
-                    self.last_drawn = writer.path
+                    self._last_drawn = writer.path
 
     def _video_writer(self, name: str) -> "VideoWriter | None":
         from autoassign_jax.inference.video_writer import VideoWriter  # a frame was read, so PyAV is there
@@ -157,9 +171,9 @@ class Job:
         """Note an image or frame as done, and give its detections that reach the threshold."""
         shown = at_least(found.prediction, self._plan.min_score)
         self.done[kind] += 1
-        self.counts.update(self._detector.class_names[label] for label in shown.labels)
+        self._counts.update(self._detector.class_names[label] for label in shown.labels)
         if self._labels:
-            with _writing(f"the pre-labels into {self._folder.path}"):
+            with writing(f"the pre-labels into {self._folder.path}"):
                 self._labels.add(self._label_stems.take(stem), found.image, shown, source)
         return shown
 
@@ -209,12 +223,12 @@ class ResultsFile:
                 "score": score,
             }
             rows.append(f",\n{json.dumps(place | detection)}")
-        with _writing(self._path):
+        with writing(self._path):
             self._append("".join(rows).encode())
 
     def close(self) -> None:
         if self._file:
-            with _writing(self._path):
+            with writing(self._path):
                 self._file.close()  # a network drive may tell only now that it is full
 
     def _append(self, rows: bytes) -> None:
@@ -232,11 +246,3 @@ class ResultsFile:
             self._file.write(_END)
             self._file.truncate()
             raise
-
-
-@contextlib.contextmanager
-def _writing(what: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write {what}: {error.strerror or error}.") from error
