@@ -90,7 +90,7 @@ class _Layout:
 def find_files(files: Sequence[Path]) -> list[Path]:
     """The tables of boxes among `files`."""
     tables = [file for file in files if file.suffix.lower() in SUFFIXES]
-    return [file for file in tables if _find_layout(sniff(file).decode("ascii", "ignore"))]
+    return [file for file in tables if _find_layout(sniff(file).decode(errors="replace"))]
 
 
 def find_splits(files: Sequence[Path], root: Path) -> dict[str, Reader]:

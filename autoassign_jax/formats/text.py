@@ -47,7 +47,7 @@ _MENDABLE = re.compile(rb"/[/*]|NaN|Infinity")
 _NEAR_BYTES = 9
 
 _XML_ENCODING = re.compile(
-    rb"""\s*<\?xml[^>]*encoding=["'](?!utf|iso-8859-1\b|\w+-?1252)([\w.-]+)""", re.IGNORECASE
+    rb"""\s*<\?xml[^>]*encoding=["'](?!utf|iso-8859-1\b|latin-?1\b|\w+-?1252)([\w.-]+)""", re.IGNORECASE
 )
 """What an XML file declares, unless that is tried anyway. Editors leave a stale ISO-8859-1 above UTF-8."""
 

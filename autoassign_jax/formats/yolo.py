@@ -158,7 +158,7 @@ def _read_yaml(path: Path, problems: Problems) -> _DataYaml:
         base, count = (_texts(fields.get(key), key) for key in ("path", "nc"))
     except InputError as error:
         raise InputError(f"{path} does not describe a YOLO data set. {error}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, UnicodeError) as error:  # libyaml decodes the escapes in a tag unchecked
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         hint = " Indent with spaces, not tabs." if _TAB_INDENT.search(text) else ""
         raise InputError(f"{path} is not valid YAML: {cause}.{hint}") from None

@@ -39,6 +39,10 @@ def test_the_header_says_what_the_numbers_are(tmp_path, text):
     assert described(open_table(tmp_path, text)) == [[("café", BOX)]]
 
 
+def test_without_a_header_a_class_of_another_script_is_no_number(tmp_path):
+    assert described(open_table(tmp_path, "a.jpg,10,5,50,45,类别1")) == [[("类别1", BOX)]]
+
+
 @pytest.mark.parametrize(
     "numbers",
     ["10.5;5;1,250.25;1,000", "10,5;5;1.250,25;1.000", "10,500;5;1 250,25;1\xa0000", "10.5;5;1'250.25;1e3"],

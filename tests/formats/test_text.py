@@ -73,7 +73,8 @@ def open_declared(root, name, declared, saved):
 
 
 @pytest.mark.parametrize(
-    ("name", "declared"), [("猫", "GBK"), ("café", "ISO-8859-1"), ("café", "utf-16"), ("cafés", "utf-16")]
+    ("name", "declared"),
+    [("猫", "GBK"), ("café", "ISO-8859-1"), ("café", "latin1"), ("café", "utf-16"), ("cafés", "utf-16")],
 )
 def test_xml_that_was_saved_again_as_utf8_reads_despite_its_declaration(tmp_path, name, declared):
     assert open_declared(tmp_path, name, declared, "utf-8").class_names == (name,)

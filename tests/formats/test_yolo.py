@@ -63,6 +63,7 @@ def test_yaml_typed_with_tabs_or_pasted_from_a_page(tmp_path, names):
         ({"description": "train: images\nnames: &a [*a]"}, "must be plain text"),
         ({"description": "train: images\nnames: {0: cat, 0: dog}"}, "repeats the key"),
         ({"description": "train: images\nnames: [cat"}, "not valid YAML"),
+        ({"description": YAML + "x: !%ED%A0%80 y"}, "not valid YAML"),
         ({"description": "train: images\nnames:\n - cat\n\t- dog"}, "line 4.*not tabs"),
     ],
 )
