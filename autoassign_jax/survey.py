@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,13 +21,14 @@ from autoassign_jax.data.checks import (
     check_boxes,
     check_classes,
     readable_images,
+    scan_images,
 )
 from autoassign_jax.data.dataset import Dataset, is_background, path_of
 from autoassign_jax.data.holdout import check_copies
 from autoassign_jax.data.problems import Problem, Problems
 from autoassign_jax.data.resolve import open_fields, resolve
 from autoassign_jax.errors import InputError
-from autoassign_jax.formats.open import named_splits, with_further_folders
+from autoassign_jax.formats.open import training_splits
 from autoassign_jax.formats.splits import STANDARD, Catalog, split_of_name
 from autoassign_jax.formats.unused import further_training_splits, report_unused
 from autoassign_jax.splits import load_splits, select_images
@@ -51,8 +51,6 @@ class Survey:
 
 def survey(catalog: Catalog, split: str | None, config: Config) -> Survey:
     """Read and check the split called `split`, or all of them, as training with `config` would."""
-    read_once = {name: functools.cache(read) for name, read in catalog.splits.items()}
-    catalog = dataclasses.replace(catalog, splits=read_once)
     names = sorted(catalog.splits, key=_rank) if split is None else [catalog.find(split)]
     datasets = {name: catalog.splits[name]() for name in names}
     by_split = {name: Problems() for name in names}
@@ -101,12 +99,9 @@ def _title(split: str) -> str:
 def _training_set(catalog: Catalog, usable: Mapping[str, Dataset], config: Config) -> Dataset:
     """The images that `train` would use. Where it would refuse, or ask which, the first split stands in."""
     try:
-        (train, val, _, _), names = named_splits(catalog, config.data)
-        tests = []
-        if not config.data.train_split:
-            train = with_further_folders(train, catalog, names)
-            tests = [usable[name] for name in catalog.of_kind("test") if name not in names]
-        splits = load_splits(config.data, train, val)._replace(test=tests[0] if tests else None)
+        train, val, test, _ = training_splits(catalog, config.data)
+        scanned_test = test and scan_images(test, Problems())
+        splits = load_splits(config.data, train, val)._replace(test=scanned_test)
         return select_images(splits, without_auto(config), {}).train
     except InputError:
         return next(iter(usable.values()))

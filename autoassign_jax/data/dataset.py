@@ -238,24 +238,29 @@ def with_classes(dataset: Dataset, names: Sequence[str]) -> Dataset:
         f"are {', '.join(map(repr, dataset.class_names))}.",
     )
     kept = [label for label, name in enumerate(dataset.class_names) if name in names]
+    new_labels = np.full(len(dataset.class_names), -1, np.int32)
+    new_labels[kept] = range(len(kept))
     return dataclasses.replace(
         dataset,
-        samples=[_with_labels(sample, kept) for sample in dataset],
+        samples=[relabelled(sample, new_labels) for sample in dataset],
         class_names=tuple(dataset.class_names[label] for label in kept),
         category_ids=tuple(dataset.category_ids[label] for label in kept),
     )
 
 
-def _with_labels(sample: Sample, kept: list[int]) -> Sample:
-    def renumbered(labels: Sequence[int]) -> tuple[int, ...]:
-        return tuple(kept.index(label) for label in labels if label in kept)
+def relabelled(sample: Sample, new_labels: Int[np.ndarray, " classes"]) -> Sample:
+    """`sample` with the new label of each class. A class whose new label is -1 is left out."""
 
-    rows = np.flatnonzero(np.isin(sample.labels, kept))
+    def renumbered(old: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(sorted(label for label in new_labels[list(old)].tolist() if label >= 0))
+
+    labels = new_labels[sample.labels.astype(int)]  # an empty array that a program made may be of floats
+    rows = np.flatnonzero(labels >= 0)
     origin = sample.origin
     return dataclasses.replace(
         sample,
         boxes=sample.boxes[rows],
-        labels=np.searchsorted(kept, sample.labels[rows]).astype(sample.labels.dtype),
+        labels=labels[rows],
         crowd=sample.crowd[rows],
         areas=sample.areas[rows],
         origin=origin and dataclasses.replace(origin, entries=[origin.entries[row] for row in rows.tolist()]),

@@ -1,5 +1,6 @@
 """Comparing the names of files, whichever system or tool wrote them."""
 
+import os
 import re
 import unicodedata
 import urllib.parse
@@ -17,6 +18,11 @@ def fold(name: str) -> str:
 def base_name(path: str) -> str:
     """The last part of a path from any system. Many times quicker than `Path(path).name`."""
     return path.replace("\\", "/").rpartition("/")[2]
+
+
+def folder_of(path: str) -> str:
+    """The folder of a file of this system. Many times quicker than `Path(path).parent`."""
+    return path.rpartition(os.sep)[0]
 
 
 def is_image(path: str) -> bool:

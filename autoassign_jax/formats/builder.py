@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from autoassign_jax.config.data import BoxFormat
-from autoassign_jax.data.dataset import Dataset, Origin, Sample
+from autoassign_jax.data.dataset import Dataset, Origin, Sample, areas
 from autoassign_jax.data.file_names import base_name
 from autoassign_jax.data.images import ImageFile
 from autoassign_jax.data.problems import MAX_BOXES_PER_IMAGE, MAX_CLASSES, Problems
@@ -215,8 +215,7 @@ def _samples(
     def labels(names: Iterable[str]) -> tuple[int, ...]:
         return tuple(sorted({label_of[name] for name in names if name in label_of}))
 
-    box_areas = (boxes.corners[:, 2:] - boxes.corners[:, :2]).prod(axis=1)
-    areas = np.where(boxes.areas > 0, boxes.areas, box_areas)
+    object_areas = np.where(boxes.areas > 0, boxes.areas, areas(boxes.corners))
     for position, (row, image, own) in enumerate(zip(rows, images, boxes.slices(len(rows)), strict=True), 1):
         name = row.name or base_name(image.path)
         count = own.stop - own.start
@@ -231,7 +230,7 @@ def _samples(
             boxes=boxes.corners[own],
             labels=boxes.labels[own],
             crowd=boxes.crowd[own],
-            areas=areas[own],
+            areas=object_areas[own],
             read_image=image,
             origin=Origin(str(row.file), row.noun, boxes.entries[own]),
             absent_labels=None if row.absent_classes is None else labels(row.absent_classes),

@@ -22,7 +22,6 @@ from autoassign_jax.formats import (
     labelme,
     visdrone,
     voc,
-    yolo,
 )
 from autoassign_jax.formats.builder import build_dataset
 from autoassign_jax.formats.folders import is_file, is_folder, walk
@@ -30,6 +29,7 @@ from autoassign_jax.formats.rows import Reader
 from autoassign_jax.formats.splits import Catalog, split_of_file
 from autoassign_jax.formats.tfds.layout import find_version_folder
 from autoassign_jax.formats.tfds.reader import read_tfds
+from autoassign_jax.formats.yolo import reader as yolo
 from autoassign_jax.remote import Place, is_url, place, require_local
 
 logger = logging.getLogger(__name__)

@@ -2,11 +2,10 @@
 
 import collections
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from autoassign_jax.data.file_names import base_name, fold, image_stem, without_upload_prefix
+from autoassign_jax.data.file_names import base_name, fold, folder_of, image_stem, without_upload_prefix
 from autoassign_jax.data.images import ImageFile, cause_of, image_size
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError
@@ -118,7 +117,7 @@ def _at_its_path(name: str, base: Path, *, absolute: bool) -> list[str]:
 
 
 def _warn_of_other_splits(paths: Sequence[str], split: str | None, file: Path, problems: Problems) -> None:
-    for folder in dict.fromkeys(path.rpartition(os.sep)[0] for path in paths):
+    for folder in dict.fromkeys(map(folder_of, paths)):
         kind = split_of_folders([Path(folder).name])
         if kind != split and kind in STANDARD:
             message = f"They were found in {folder}. If those are only namesakes, use --images."

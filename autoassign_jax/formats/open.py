@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
 from autoassign_jax.config.data import BoxFormat, DataConfig
-from autoassign_jax.data.dataset import Dataset, Sample
+from autoassign_jax.data.dataset import Dataset, relabelled
 from autoassign_jax.data.problems import Problems, printable, raise_errors, summarize
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.formats.detect import detect
@@ -65,7 +64,7 @@ def open_dataset(
     name = catalog.training_split() if split is None else catalog.find(split)
     dataset = _read(catalog, name)
     if split is None:
-        dataset = with_further_folders(dataset, catalog, [name])
+        dataset = _with_further_folders(dataset, catalog, [name])
     for paragraph in summarize(dataset.problems):
         logger.warning("%s", paragraph)
     return dataset
@@ -83,22 +82,31 @@ class Splits(NamedTuple):
 
 
 def open_splits(config: DataConfig) -> Splits:
-    """The splits at `config.path`. Labelled folders beside them join the training split."""
+    """What training reads at `config.path`. Its problems name the images that are left unused."""
     catalog = detect(config.path or "", config.images, config.box_format)
-    (train, val, test, problems), names = named_splits(catalog, config)
+    splits = training_splits(catalog, config)
+    if not config.train_split:
+        report_unused(catalog, [splits.train, splits.val or splits.train], splits.problems)
+    return splits
+
+
+def training_splits(catalog: Catalog, config: DataConfig) -> Splits:
+    """The splits in use. Unless the config names the training split, labelled folders beside it join it."""
+    splits, names = named_splits(catalog, config)
     if config.train_split:
-        return Splits(train, val, None, problems)
+        return splits
     require(
         split_of_name(names[0]) != "test",
         f"{catalog.path} holds only a test split, which is not trained on. Give the training split, or "
         f"train on this one with --data.train-split {names[0]}.",
     )
-    joined = with_further_folders(train, catalog, names)
+    train = _with_further_folders(splits.train, catalog, names)
+    val = train if splits.val is splits.train else splits.val
     tests = [name for name in catalog.of_kind("test") if name not in names and catalog.root]
+    test = None
     with contextlib.suppress(InputError):  # a test split need not have labels that can be read
         test = catalog.splits[tests[0]]() if tests else None
-    report_unused(catalog, [joined, val or joined], problems)
-    return Splits(joined, joined if val is train else val, test, problems)
+    return Splits(train, val, test, splits.problems)
 
 
 def named_splits(catalog: Catalog, config: DataConfig) -> tuple[Splits, list[str]]:
@@ -112,12 +120,14 @@ def named_splits(catalog: Catalog, config: DataConfig) -> tuple[Splits, list[str
         val_name = catalog.only(others, "validate on")
     train = _read(catalog, train_name)
     require(len(train), f"The split {train_name!r} of {catalog.path} has no images.")
-    val = None if val_name is None else train if val_name == train_name else _read(catalog, val_name)
+    if val_name is None:
+        return Splits(train, None, None, Problems()), [train_name]
+    val = train if val_name == train_name else _read(catalog, val_name)
     require(val or not config.val_split, f"The split {val_name!r} of {catalog.path} has no images.")
-    return Splits(train, val or None, None, Problems()), [train_name, val_name or train_name]
+    return Splits(train, val or None, None, Problems()), [train_name, val_name]
 
 
-def with_further_folders(train: Dataset, catalog: Catalog, used: Sequence[str]) -> Dataset:
+def _with_further_folders(train: Dataset, catalog: Catalog, used: Sequence[str]) -> Dataset:
     """`train` and the labelled folders that belong to no split."""
     for name, further in further_training_splits(catalog, used).items():
         logger.info("The %d images of the split %r are training images too.", len(further), name)
@@ -145,22 +155,10 @@ def share_classes(train: Dataset, val: Dataset) -> tuple[Dataset, Dataset]:
         ids.setdefault(name, category)
     label_of = {name: label for label, name in enumerate(ids)}
     labels = np.array([label_of[name] for name in val.class_names], np.int32)
-    samples = [_relabelled(sample, labels) for sample in val]
+    samples = [relabelled(sample, labels) for sample in val]
     logger.info("The splits list their classes differently: they are matched by name, with the training ids.")
     train = dataclasses.replace(train, class_names=tuple(ids), category_ids=tuple(ids.values()))
     return train, dataclasses.replace(train, samples=samples, problems=val.problems)
-
-
-def _relabelled(sample: Sample, labels: Int[np.ndarray, " classes"]) -> Sample:
-    def renumbered(old: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(sorted(labels[list(old)].tolist()))
-
-    return dataclasses.replace(
-        sample,
-        labels=labels[sample.labels],
-        absent_labels=sample.absent_labels and renumbered(sample.absent_labels),
-        partial_labels=renumbered(sample.partial_labels),
-    )
 
 
 def _read(catalog: Catalog, split: str) -> Dataset:

@@ -83,7 +83,7 @@ class Catalog:
     path: Place
     format: str
     splits: Mapping[str, Callable[[], Dataset]]
-    """A function per split that builds it, so that only the splits in use are built."""
+    """A function per split that builds it once, so that only the splits in use are built."""
     root: Path | None = None
     """The folder of a data set that consists of image files."""
     images: Path | None = None

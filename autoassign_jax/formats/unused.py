@@ -2,13 +2,12 @@
 
 import collections
 import contextlib
-import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from autoassign_jax.data.dataset import Dataset, path_of
-from autoassign_jax.data.file_names import base_name, image_stem
+from autoassign_jax.data.file_names import base_name, folder_of, image_stem
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.errors import InputError
 from autoassign_jax.formats.folders import images_under, is_file
@@ -31,11 +30,11 @@ def further_training_splits(catalog: Catalog, used: Collection[str]) -> dict[str
     if not names or catalog.root is None:
         return {}
     named = [dataset for name, dataset in _readable(catalog, catalog.splits) if name not in names]
-    taken = {_folder(path_of(sample)) for dataset in named for sample in dataset}
+    taken = {folder_of(path_of(sample)) for dataset in named for sample in dataset}
     classes = {name for dataset in named for name in dataset.class_names}
     found = {}
     for name, dataset in _readable(catalog, names):
-        folders = list(map(_folder, map(path_of, dataset)))
+        folders = list(map(folder_of, map(path_of, dataset)))
         free = {x for x in set(folders) - taken if not _KEPT_APART.search(_words(x, catalog.root))}
         if free and classes & set(dataset.class_names) and not _KEPT_APART.search(name.replace("_", " ")):
             found[name] = dataset.select(at for at, folder in enumerate(folders) if folder in free)
@@ -59,7 +58,7 @@ def report_unused(catalog: Catalog, used: Iterable[Dataset], problems: Problems)
         _report(paths, "unused labelled images", remedy, problems)
         seen.update(map(path_of, dataset))
 
-    folders, stems = set(map(_folder, seen)), set(map(image_stem, seen))
+    folders, stems = set(map(folder_of, seen)), set(map(image_stem, seen))
     unlisted = {path for path in _photos(catalog, folders) if image_stem(path) not in stems}
     remedy = (
         "The labels that are read do not list them. To use them, add them to the training split's labels: "
@@ -86,7 +85,7 @@ def _photos(catalog: Catalog, folders: set[str]) -> list[str]:
         return [] if has_siblings else [x for folder in folders for x in images_under(Path(folder), depth=0)]
     by_folder = collections.defaultdict(list)
     for image in images_under(catalog.images or root):
-        by_folder[_folder(image)].append(image)
+        by_folder[folder_of(image)].append(image)
 
     def holds_photos(folder: str) -> bool:
         places = (Path(folder), *Path(folder).parents[:2])
@@ -99,15 +98,11 @@ def _photos(catalog: Catalog, folders: set[str]) -> list[str]:
 def _report(paths: Iterable[str], kind: str, remedy: str, problems: Problems) -> None:
     by_folder = collections.defaultdict(list)
     for path in sorted(paths):
-        by_folder[_folder(path)].append(base_name(path))
+        by_folder[folder_of(path)].append(base_name(path))
     for folder, names in by_folder.items():
         examples = ", ".join(names[:_NAMED_IMAGES]) + ", ..." * (len(names) > _NAMED_IMAGES)
         count = "1 image" if len(names) == 1 else f"{len(names):,} images"
         problems.warn(kind, folder, f"{count} ({examples})", f"They are not used. {remedy}")
-
-
-def _folder(path: str) -> str:
-    return path.rpartition(os.sep)[0]
 
 
 def _words(folder: str, root: Path) -> str:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from autoassign_jax.data.dataset import Dataset, ImageRecord, Sample
+from autoassign_jax.data.dataset import Dataset, ImageRecord, Sample, areas
 from autoassign_jax.data.images import decode_image, read_header
 from autoassign_jax.data.problems import Problems
 from autoassign_jax.download import require_free_space
@@ -111,8 +111,7 @@ def _read_split(shards: Sequence[Shard], categories: Mapping[int, str]) -> Datas
 def _samples(index: _Index, paths: Sequence[Path], problems: Problems) -> Iterator[Sample]:
     boxes = _pixel_boxes(index)
     labels, crowd = index.objects["label"].astype(np.int32), index.objects["crowd"].copy()
-    box_areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
-    areas = np.where(np.isnan(index.objects["area"]), box_areas, index.objects["area"])
+    object_areas = np.where(np.isnan(index.objects["area"]), areas(boxes), index.objects["area"])
     mentioned = collections.defaultdict(set)
     for number, label, is_partial in index.mentions.tolist():
         mentioned[number, is_partial].add(label)
@@ -134,7 +133,7 @@ def _samples(index: _Index, paths: Sequence[Path], problems: Problems) -> Iterat
             boxes=boxes[own],
             labels=labels[own],
             crowd=crowd[own],
-            areas=areas[own],
+            areas=object_areas[own],
             read_image=ImageRecord(_read_image, paths[shard], position, start, stop, name),
             absent_labels=tuple(sorted(mentioned.get((number, False), ()))) if is_federated else None,
             partial_labels=tuple(sorted(mentioned.get((number, True), ()))),

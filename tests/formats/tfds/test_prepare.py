@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from autoassign_jax import InputError, open_dataset
 from autoassign_jax.cli.prepare_coco import main
-from autoassign_jax.formats.tfds import prepare
+from autoassign_jax.formats.tfds import writer
 from autoassign_jax.formats.tfds.layout import import_tfds
 from autoassign_jax.formats.tfds.prepare import prepare_coco
 from tests.formats.tfds.coco_folder import (
@@ -55,7 +55,7 @@ def test_zips_unpacked_each_into_its_own_folder_are_found(coco, root, tmp_path):
 
 
 def test_tfds_itself_opens_the_result_without_tensorflow_or_the_cloud(coco, root, monkeypatch):
-    monkeypatch.setattr(prepare, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 10_000)
     folder = prepare_coco(root, coco)
     tfds = import_tfds()
     assert tfds.core.utils.gcs_utils._is_gcs_disabled
@@ -81,7 +81,7 @@ def test_more_data_than_tfds_shuffles_in_memory_needs_no_tensorflow(coco, root, 
     import_tfds()
     shuffle = importlib.import_module("tensorflow_datasets.core.shuffle")
     monkeypatch.setattr(shuffle, "MAX_MEM_BUFFER_SIZE", 1)
-    monkeypatch.setattr(prepare, "SHARD_BYTES", 1)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 1)
     folder = prepare_coco(root, coco)
     assert len(list(folder.glob("coco-train.*"))) == 9
     assert_same_as_json(root, coco)
@@ -89,8 +89,8 @@ def test_more_data_than_tfds_shuffles_in_memory_needs_no_tensorflow(coco, root, 
 
 
 def test_an_interrupted_run_looks_unfinished_and_the_next_keeps_its_shards(coco, root, monkeypatch):
-    monkeypatch.setattr(prepare, "SHARD_BYTES", 1)
-    record, calls = prepare._record, []
+    monkeypatch.setattr(writer, "SHARD_BYTES", 1)
+    record, calls = writer._record, []
 
     def interrupted_once(*arguments):
         calls.append(arguments)
@@ -98,7 +98,7 @@ def test_an_interrupted_run_looks_unfinished_and_the_next_keeps_its_shards(coco,
             raise KeyboardInterrupt
         return record(*arguments)
 
-    monkeypatch.setattr(prepare, "_record", interrupted_once)
+    monkeypatch.setattr(writer, "_record", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         prepare_coco(root, coco)
     assert not any(is_tfds_directory(path) for path in (root, *root.rglob("*")))
