@@ -3,6 +3,8 @@ import pytest
 from PIL import Image
 
 from autoassign_jax import Dataset, InputError
+from autoassign_jax.data.dataset import Origin, with_classes
+from tests.data.synthetic import make_dataset, make_sample
 
 IMAGE, BOX = np.arange(24 * 32 * 3, dtype=np.uint8).reshape(24, 32, 3), [2, 4, 12, 9]
 
@@ -46,3 +48,14 @@ def test_what_would_be_misread_is_refused(changes, message):
     given = {"images": [IMAGE], "boxes": [[BOX]], "labels": [[0]], "class_names": ["cat"]}
     with pytest.raises(InputError, match=message):
         Dataset.from_arrays(**(given | changes))
+
+
+def test_choosing_classes_renumbers_all_that_a_sample_says_of_them():
+    origin = Origin("a.txt", "line", [7, 8, 9])
+    full = make_sample(boxes=[BOX] * 3, origin=origin, absent_labels=(1, 2), partial_labels=(0, 1))
+    chosen = with_classes(make_dataset([full, make_sample(boxes=[], labels=np.array([]))]), ["c", "a"])
+    assert (chosen.class_names, chosen.category_ids) == (("a", "c"), (1, 3))
+    full, empty = chosen
+    assert (full.labels.tolist(), len(full.boxes), full.origin.entries) == ([0, 1], 2, [7, 9])
+    assert (full.absent_labels, full.partial_labels) == ((1,), (0,))
+    assert (len(empty.labels), empty.absent_labels) == (0, None)
