@@ -19,7 +19,8 @@ from defusedxml import ElementTree
 from PIL import Image
 
 from autoassign_jax.config.data import DataConfig
-from autoassign_jax.config.records import flatten, from_record, nested, with_fields
+from autoassign_jax.config.fields import AUTO
+from autoassign_jax.config.records import flatten, from_record, nested, to_record, with_fields
 from autoassign_jax.config.run_record import RunRecord
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.checks import readable_images
@@ -27,6 +28,7 @@ from autoassign_jax.data.dataset import Dataset, Sample, file_of, is_target, wit
 from autoassign_jax.data.decoders import SIGNATURE_BYTES, is_heif
 from autoassign_jax.data.holdout import Side
 from autoassign_jax.data.problems import Problems, raise_errors
+from autoassign_jax.data.resolve import open_fields
 from autoassign_jax.errors import InputError
 from autoassign_jax.formats.detect import detect
 from autoassign_jax.formats.open import Splits, named_splits, share_classes
@@ -63,8 +65,6 @@ BEFORE_THEY_EXISTED = {
 }
 """For each field that a stored config may lack, the value that gives its behaviour. Defaults may change."""
 _FORMER_MIN_SCORE = 0.3
-_ONCE_FIXED = ["batch_size", "loss.force_topk", "data.augment.flip_probability", "schedule.epochs"]
-"""Shipped configs now leave these to the data, so the command that began a run no longer gives them."""
 _MISREAD_SELECTION, _PERMUTED_SELECTION = 0, 1
 """Both held out images at random. The first also read some labels wrongly."""
 _REPLAYED = frozenset({"ignored boxes", "reversed corners", "rotated boxes"})
@@ -103,7 +103,7 @@ def upgraded_run(record: dict[str, Any], folder: Place) -> dict[str, Any]:
     config = completed(record["config"])
     if "chosen" in record:
         return record | {"config": config}
-    chosen = [*config.pop("auto", []), *_ONCE_FIXED]
+    chosen = config.pop("auto", [])
     # Version 1 stored no status, and drew its picture once it had finished.
     last_step = folder / "checkpoints" / str(config["schedule"]["steps"])
     is_finished = (folder / "detections.png").exists() or (
@@ -115,7 +115,7 @@ def upgraded_run(record: dict[str, Any], folder: Place) -> dict[str, Any]:
         "class_names": _class_names_of_model(folder),
         "working_directory": "",
     }
-    return former | record | {"config": config, "chosen": list(dict.fromkeys(chosen))}
+    return former | record | {"config": config, "chosen": chosen}
 
 
 def _class_names_of_model(folder: Place) -> list[str] | None:
@@ -130,11 +130,17 @@ def with_former_defaults(config: Config, record: RunRecord) -> Config:
     if record.selection > _PERMUTED_SELECTION:
         return config
     stored, schedule = record.fields, config.schedule
-    names = ["data.keep_empty_images"] * config.data.keep_empty_images
-    if schedule.epochs == stored["schedule.epochs"] and (schedule.min_steps, schedule.max_steps) == (1, None):
-        # These once overruled --schedule.epochs.
-        names += ["schedule.min_steps", "schedule.max_steps"]
-        names += ["schedule.steps"] * (schedule.steps is None and "schedule.steps" in record.chosen)
+    values, defaults = (dict(flatten(to_record(x))) for x in (config, Config()))
+    # A field that `auto` listed was chosen if it had its default. Others were fixed, and are "auto" only now.
+    names = {name for name in record.chosen if values[name] == defaults[name]} | set(open_fields(config))
+    were_steps_given = record.chosen and "schedule.steps" not in record.chosen  # --resume emptied that list
+    has_other_epochs = schedule.epochs not in (AUTO, stored["schedule.epochs"])
+    if were_steps_given or has_other_epochs:
+        names.discard("schedule.steps")
+    if not has_other_epochs and (schedule.min_steps, schedule.max_steps) == (1, None):
+        names |= {"schedule.min_steps", "schedule.max_steps"}  # these once overruled --schedule.epochs
+    if config.data.keep_empty_images:
+        names.add("data.keep_empty_images")
     return with_fields(config, {name: stored[name] for name in names})
 
 

@@ -105,15 +105,13 @@ def _key(folder: Place) -> str:
     return folder.as_posix().removeprefix("gs://")
 
 
-def copy_folder(source: Place, target: Place, *, without: str | None = None) -> None:
-    """Copy the files, but for those of the subfolder `without`."""
+def copy_folder(source: Place, target: Place) -> None:
     for name in files_under(source):
-        if name.partition("/")[0] != without:
-            copy_file(source / name, target / name)
+        copy_file(source / name, target / name)
 
 
 @contextlib.contextmanager
-def local_copy(path: Place, *, without: str | None = None) -> Iterator[Path]:
+def local_copy(path: Place) -> Iterator[Path]:
     """A local file or folder itself, or a temporary copy of a remote one."""
     if not isinstance(path, epath.Path):
         yield path
@@ -121,7 +119,7 @@ def local_copy(path: Place, *, without: str | None = None) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder) / path.name
         if path.is_dir():
-            copy_folder(path, copy, without=without)
+            copy_folder(path, copy)
         else:
             copy_file(path, copy)
         yield copy

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autoassign_jax.config.data import DataConfig
+from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.checks import (
     check_boxes,
@@ -114,7 +115,7 @@ def select_images(splits: Splits, config: Config, earlier: Mapping[str, Side]) -
     train, val, test, _ = splits
     problems, notes = Problems(splits.problems), []
     if not has_targets(train):
-        check_boxes(train, config, problems, name="the training set", is_training=True)
+        check_boxes(train, without_auto(config), problems, name="the training set", is_training=True)
         raise_errors(problems)
     if test is not None:
         train = _apart(train, test, problems, "test") or train
@@ -127,7 +128,8 @@ def select_images(splits: Splits, config: Config, earlier: Mapping[str, Side]) -
             val = None
     if val is None:
         train, val = _held_out(train, config, earlier, notes)
-    if val is train or val is splits.train:
+    is_validated_on_itself = val is train or val is splits.train
+    if is_validated_on_itself:
         val = splits.val or val
         message = "No other labelled images are there, so the AP says nothing about new images."
         problems.warn("training images are evaluated", "the validation set", "", message)

@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 import autoassign_jax as aa
-from autoassign_jax.config.records import flatten, to_record
+from autoassign_jax.cli.train import parse_config
+from autoassign_jax.config.records import flatten, to_record, with_fields
+from autoassign_jax.migrations import BEFORE_THEY_EXISTED
+from tests.training.runs import begin
 
 TESTS = Path(__file__).parent
 OLDEST = TESTS / "release_1/quickstart/config.json"
@@ -38,8 +41,6 @@ def test_a_saved_model_does_too(other_defaults):
 
 
 def test_every_field_that_the_oldest_run_lacks_has_a_frozen_value():
-    from autoassign_jax.migrations import BEFORE_THEY_EXISTED
-
     stored = dict(flatten(json.loads(OLDEST.read_text())["config"]))
     assert dict(flatten(to_record(aa.Config()))).keys() - stored.keys() == BEFORE_THEY_EXISTED.keys()
 
@@ -48,3 +49,31 @@ def test_reading_an_old_run_leaves_it_as_it_is(tmp_path):
     copy = shutil.copy(TESTS / "release_2/finished/config.json", tmp_path)
     assert aa.load_config(copy).model.strides == (8, 16, 32)
     assert Path(copy).read_bytes() == (TESTS / "release_2/finished/config.json").read_bytes()
+
+
+@pytest.fixture
+def unfinished(tmp_path, monkeypatch):
+    """The config of the command that began a run of the second release, and that run's config.json."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(TESTS / "training/format_1/data", "data")
+    shutil.copytree(TESTS / "release_2/unfinished", "run")
+    flags = json.loads((TESTS / "release_2/commands.json").read_text())["unfinished"].split()
+    return parse_config([*flags, "--out", "run"]), Path("run/config.json")
+
+
+def test_a_run_whose_list_of_choices_an_old_resume_emptied_still_goes_on_by_its_command(unfinished, caplog):
+    config, path = unfinished
+    record = json.loads(path.read_text())
+    path.write_text(json.dumps(record | {"config": record["config"] | {"auto": []}}))
+    begin(config)
+    assert "Resuming from the checkpoint" in caplog.text
+
+
+def test_a_field_at_its_default_counts_as_chosen_in_an_old_run_that_listed_it(unfinished, caplog):
+    begin(with_fields(unfinished[0], {"data.canvas": None, "data.cached_views": 0}))
+    assert "Resuming from the checkpoint" in caplog.text
+
+
+def test_an_old_run_of_given_steps_is_not_taken_for_one_that_leaves_them_to_the_data(unfinished):
+    with pytest.raises(aa.InputError, match="steps: 8 there"):
+        aa.train(with_fields(unfinished[0], {"schedule.epochs": "auto", "schedule.steps": None}))

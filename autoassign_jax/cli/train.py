@@ -118,7 +118,10 @@ def parse_config(argv: Sequence[str]) -> Config:
 def _with_flags(config: Config, flags: list[str]) -> Config:
     """tyro sees plain values alone. Functions have no flags, and "auto" is of none of the fields' types."""
     flags, made_auto = _without_auto_flags(flags)
-    still_auto = [name for name in auto_fields(config) if name not in _given(flags)]
+    given = _given(flags)
+    if "schedule.steps" in given:  # then the data does not decide the length, even if they are None
+        given.add("schedule.epochs")
+    still_auto = [name for name in auto_fields(config) if name not in given]
     functions = functions_of(config)
     plain = without_auto(with_fields(config, dict.fromkeys(functions)))
     description = f'Every field of the config. Whatever is shown, these are "auto": {", ".join(still_auto)}.'

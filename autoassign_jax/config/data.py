@@ -13,6 +13,7 @@ from autoassign_jax.config.fields import (
     non_empty,
     positive,
     such_that,
+    without_auto,
 )
 from autoassign_jax.errors import require
 
@@ -52,7 +53,8 @@ class ResizeConfig(Validated):
     @property
     def landscape_shape(self) -> tuple[int, int]:
         """The padded height and width that hold any resized image that is wider than high."""
-        short, long, multiple = self.short_side, self.long_side, self.pad_multiple
+        sides = without_auto(self)
+        short, long, multiple = sides.short_side, sides.long_side, self.pad_multiple
         return short + -short % multiple, long + -long % multiple
 
 

@@ -10,6 +10,8 @@ import msgspec
 from autoassign_jax.config.records import flatten, to_record
 from autoassign_jax.config.training import Config
 
+Status = Literal["running", "finished"]
+
 FORMAT_VERSION = 2
 DATA_PLACES = ("data.path", "data.images")
 LENGTH = ("schedule.steps", "schedule.epochs", "schedule.min_steps", "schedule.max_steps")
@@ -32,7 +34,7 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     """A run's resolved config, its data and its status."""
 
     format_version: int = FORMAT_VERSION
-    status: Literal["running", "finished"]
+    status: Status
     config: dict[str, Any]
     chosen: list[str]
     """The fields that were "auto", and so were decided by the data."""

@@ -60,7 +60,8 @@ class _Choice(NamedTuple):
 def resolve(config: Config, dataset: Dataset) -> Config:
     """The config with the values that `train` would choose for its "auto" fields on this training set.
 
-    Each choice is logged with its reason. `data.cached_views` alone stays "auto", since it depends on the
+    Each choice is logged with its reason. The two sides and the tile are chosen together: if a side is given,
+    the other two get their defaults. `data.cached_views` alone stays "auto", since it depends on the
     width of the backbone, which `train` knows once it has the weights.
 
     Args:
@@ -132,8 +133,10 @@ def resolve_cache(config: Config, train: Dataset, feature_bytes: int) -> Config:
 
 def open_fields(config: Config) -> list[str]:
     """The fields that are left to the data. With the epochs, it decides the steps, unless they are given."""
-    implies_steps = config.schedule.epochs == AUTO and config.schedule.steps is None
-    return auto_fields(config) + ["schedule.steps"] * implies_steps
+    names = auto_fields(config)
+    if config.schedule.epochs == AUTO and config.schedule.steps is None:
+        names.append("schedule.steps")
+    return names
 
 
 def _training_images(dataset: Dataset, config: Config) -> Dataset:

@@ -354,7 +354,8 @@ class Call:
         """`leaves`, sharded as by the plain call."""
         if self.trace is None:
             return leaves
-        shardings = self.cached("shardings", self.trace.fingerprint, lambda: self.shardings(outcome))
+        source = self.trace.fingerprint, len(outcome.leaves)  # only some fallbacks return a module's state
+        shardings = self.cached("shardings", source, lambda: self.shardings(outcome))
         return [
             jax.device_put(leaf, sharding) if sharding and isinstance(leaf, jax.Array) else leaf
             for leaf, sharding in zip(leaves, shardings, strict=True)

@@ -25,7 +25,7 @@ _ROUNDING, _MOST_ROUNDING = 100, 0.02
 _dynamic_slice = jax.jit(jax.lax.dynamic_slice_in_dim, static_argnums=(2, 3))  # one program for all starts
 
 
-def run_in_pieces(call: Call, batch: "Batch", size: int) -> Any:
+def run_in_pieces(call: Call, batch: "SplitArguments", size: int) -> Any:
     """Run `call` on `size` rows at a time, and join the results as `out_axes` says."""
     if call.trace is not None:
         if call.trace.writes_refs:
@@ -56,7 +56,7 @@ def run_in_pieces(call: Call, batch: "Batch", size: int) -> Any:
     return call.finish(outcome, outcome.leaves)
 
 
-class Batch:
+class SplitArguments:
     """The values of `call` that `split=` names. If they do not make a batch, `problem` says why."""
 
     def __init__(self, call: Call) -> None:
@@ -252,7 +252,7 @@ def _add(total: Any, part: Any, weight: float) -> Any:
 _add_on_device = jax.jit(_add, donate_argnums=0)
 
 
-def _is_proven(call: Call, batch: Batch, rules: list[Rule], size: int) -> bool:
+def _is_proven(call: Call, batch: SplitArguments, rules: list[Rule], size: int) -> bool:
     """Whether the trace shows that the rows are independent. It is read for each size of piece."""
     whole = call.full_trace
     if whole is None or not batch.axes.keys() <= set(whole.inputs):
@@ -274,7 +274,7 @@ def _is_proven(call: Call, batch: Batch, rules: list[Rule], size: int) -> bool:
 
 
 def _require_same_in_other_pieces(
-    call: Call, batch: Batch, leaves: list[Any], rules: list[Rule], size: int
+    call: Call, batch: SplitArguments, leaves: list[Any], rules: list[Rule], size: int
 ) -> None:
     """Raise `Unsuitable` unless `leaves`, joined from pieces of `size` rows, do not depend on the pieces.
 
@@ -315,7 +315,7 @@ def _require_same_in_other_pieces(
     _compare(shuffled, joined(pieces, batch.length), rules)
 
 
-def _largest_rows(call: Call, batch: Batch) -> np.ndarray:
+def _largest_rows(call: Call, batch: SplitArguments) -> np.ndarray:
     """The rows, with those first that are furthest from being padding."""
     sizes = np.zeros(batch.length)
     for place, axis in batch.axes.items():

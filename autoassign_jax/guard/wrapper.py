@@ -40,7 +40,7 @@ from autoassign_jax.guard.cpu import run_on_cpu
 from autoassign_jax.guard.options import Argument, Keywords, Options, Split
 from autoassign_jax.guard.precision import CASTS, UpdatesState, places_to_cast, run_in_lower_precision
 from autoassign_jax.guard.snapshot import Donations, Snapshot, attributes_of, neighbour_finder
-from autoassign_jax.guard.split import Batch, run_in_pieces
+from autoassign_jax.guard.split import SplitArguments, run_in_pieces
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -227,7 +227,7 @@ class _Recovery:
         self._call = call
         self._plain = plain
         self._starts = starts
-        self._batch = Batch(call)
+        self._batch = SplitArguments(call)
         self.start = self._recall()
         self._state = self.start.state
         self._piece_size = self.start.piece_size

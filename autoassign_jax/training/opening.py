@@ -6,12 +6,10 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Literal, get_args
 
-import msgspec
-
 from autoassign_jax import migrations
 from autoassign_jax.config.fields import AUTO
 from autoassign_jax.config.records import to_record, with_fields
-from autoassign_jax.config.run_record import DATA_PLACES, FORMAT_VERSION, LENGTH, RunRecord
+from autoassign_jax.config.run_record import DATA_PLACES, FORMAT_VERSION, LENGTH, RunRecord, Status
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.holdout import Side
@@ -103,7 +101,8 @@ def _new_run(store: RunStore, config: Config, source: _Source) -> Run:
     architecture = stored_architecture(start.progress.architecture, resolved.model)
     resolved = resolve_cache(resolved, data.train, feature_bytes(architecture))
     run = Run(resolved, store, data, start)
-    store.write_record(_record_of(resolved, data, chosen=open_fields(config)), data)
+    unused = from_leader(lambda: record_in(store.folder))  # of a run that ended before its first step
+    store.write_record(_record_of(config, resolved, data, unused), data)
     return run
 
 
@@ -112,36 +111,25 @@ def _resumed_run(
 ) -> Run:
     """Go on with the run in the folder, or raise `FolderTaken` if it is another. Its data may have moved."""
     config = _with_stored_choices(migrations.with_former_defaults(config, record), record)
-    differences = record.differences(config)
-    is_longer = if_taken != "new_folder" and record.is_finished and not differences.keys().isdisjoint(LENGTH)
-    differences = {name: line for name, line in differences.items() if not (is_longer and name in LENGTH)}
-    other_settings = [line for name, line in differences.items() if name not in DATA_PLACES]
-    if other_settings:
-        raise _another_run(store, record, other_settings)
+    is_longer = _check_settings(store, record, config, may_be_longer=if_taken != "new_folder")
 
     data = migrations.former_data(record, config, source.train, source.val) or source.select(store.folder)
-    config = resolve(config, data.train)  # only the length of a longer run can still be open
-    check_same_everywhere(config, data.digest)
-    has_other_data = record.data_digest != data.digest or not _shares_an_image(store.sides(), data)
+    resolved = resolve(config, data.train)  # only the length of a longer run can still be open
+    check_same_everywhere(resolved, data.digest)
     may_differ = data.is_corrected or (is_longer and if_taken == "continue")
-    has_same_classes = record.class_names in (None, list(data.val.class_names))
-    if has_other_data and not (may_differ and has_same_classes):
-        changed = "the data: its images, boxes or classes have changed, or which images can be read"
-        raise _another_run(store, record, list(differences.values()) or [changed])
-    report_on(data, config)
+    has_other_data = from_leader(lambda: _check_data(store, record, resolved, data, may_differ=may_differ))
+    report_on(data, resolved)
 
-    start = store.last_checkpoint() or initial_checkpoint(config, data.val.class_names)
-    run = Run(config, store, data, start)
+    start = store.last_checkpoint() or initial_checkpoint(resolved, data.val.class_names)
+    run = Run(resolved, store, data, start)
     _check_can_go_on(run, data, is_longer=is_longer)
     if is_longer:
-        logger.info("The finished run goes on%s.", ", with changed data" * has_other_data)
+        logger.info("The finished run goes on%s.", ", with changed data" if has_other_data else "")
     if has_other_data:
         run.forget_best()  # the AP so far is that of other labels
     if is_longer or has_other_data or record.format_version < FORMAT_VERSION:
-        changed_fields = record.differences(config)
-        updated = _record_of(config, data, chosen=[x for x in record.chosen if x not in changed_fields])
         status = "running" if is_longer else record.status
-        store.write_record(msgspec.structs.replace(updated, status=status), data)
+        store.write_record(_record_of(config, resolved, data, record, status), data)
     return run
 
 
@@ -158,10 +146,31 @@ def _with_stored_choices(config: Config, record: RunRecord) -> Config:
     )
 
 
-def _shares_an_image(stored: dict[str, Side] | None, data: RunData) -> bool:
-    """Other photos can have the same boxes. One is enough, since decoders may differ between machines."""
-    looks = [sample.look for sample in data.train if sample.look]
-    return not (stored and looks) or any(look.fingerprint in stored for look in looks)
+def _check_settings(store: RunStore, record: RunRecord, config: Config, *, may_be_longer: bool) -> bool:
+    """Whether `config` is the finished run with another length. Any other setting must be the run's."""
+    differences = record.differences(config)
+    is_longer = may_be_longer and record.is_finished and any(name in LENGTH for name in differences)
+    allowed = DATA_PLACES + LENGTH if is_longer else DATA_PLACES
+    refused = [line for name, line in differences.items() if name not in allowed]
+    if refused:
+        raise _another_run(store, record, refused)
+    return is_longer
+
+
+def _check_data(
+    store: RunStore, record: RunRecord, config: Config, data: RunData, *, may_differ: bool
+) -> bool:
+    """Whether the data has changed. It is refused unless it `may_differ`, and has the same classes."""
+    # Other photos can have the same boxes. One image in common is enough, since decoders differ a little.
+    known, seen = stored_sides(store.folder), {x.look.fingerprint for x in data.train if x.look}
+    has_other_photos = known and seen and seen.isdisjoint(known)
+    if record.data_digest == data.digest and not has_other_photos:
+        return False
+    if may_differ and record.class_names in (None, list(data.val.class_names)):
+        return True
+    places = [line for name, line in record.differences(config).items() if name in DATA_PLACES]
+    changed = "the data: its images, boxes or classes have changed, or which images can be read"
+    raise _another_run(store, record, places or [changed])
 
 
 def _another_run(store: RunStore, record: RunRecord, differences: Iterable[str]) -> FolderTaken:
@@ -189,11 +198,17 @@ def _check_can_go_on(run: Run, data: RunData, *, is_longer: bool) -> None:
     )
 
 
-def _record_of(config: Config, data: RunData, *, chosen: list[str]) -> RunRecord:
+def _record_of(
+    config: Config, resolved: Config, data: RunData, earlier: RunRecord | None, status: Status = "running"
+) -> RunRecord:
+    """What the data chose `earlier` still counts as chosen, as long as it has the same value."""
+    chosen = set(open_fields(config))
+    if earlier:
+        chosen |= set(earlier.chosen) - earlier.differences(resolved).keys()
     return RunRecord(
-        status="running",
-        config=to_record(config),
-        chosen=chosen,
+        status=status,
+        config=to_record(resolved),
+        chosen=sorted(chosen),
         selection=data.selection,
         data_digest=data.digest,
         class_names=list(data.val.class_names),

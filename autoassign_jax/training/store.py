@@ -133,10 +133,6 @@ class RunStore:
             write_text(self.folder / "checkpoints" / ".keep", "")
 
     @_on_leader
-    def sides(self) -> dict[str, Side] | None:
-        return stored_sides(self.folder)
-
-    @_on_leader
     def rewind_history(self, step: int) -> None:
         """Start logging after `step`. Later lines that are there will be made again."""
         self._close_history()

@@ -92,14 +92,22 @@ def test_each_choice_is_logged_as_its_flag(caplog):
     caplog.set_level("INFO", "autoassign_jax")
     config = fitted(data((2000, 3000), 30))
     flags = [word for line in caplog.text.splitlines() if line.startswith("  --") for word in line.split()]
-    assert parse_config(["--config", "finetune_auto", *flags]) == with_fields(
-        config, {"schedule.epochs": "auto"}
-    )
+    assert parse_config(["--config", "finetune_auto", *flags]) == config
 
 
 def test_a_value_is_obeyed_even_if_it_is_the_default():
     config = fitted(data(boxes=500), with_fields(AUTO, {"schedule.epochs": 12, "decode.max_detections": 100}))
     assert (config.schedule.steps, config.decode.max_detections) == (None, 100)
+
+
+def test_steps_of_none_ask_for_the_epochs():
+    schedule = fitted(data(), parse_config(["--data", "any", "--schedule.steps", "None"])).schedule
+    assert (schedule.epochs, schedule.steps) == (12, None)
+
+
+def test_a_set_without_boxes_is_refused_although_nothing_can_be_chosen_from_it(tmp_path):
+    with pytest.raises(aa.InputError, match="usable box"):
+        aa.train(with_fields(AUTO, {"out": tmp_path}), train_data=data(boxes=0, count=4))
 
 
 def test_resolving_again_changes_nothing():

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from autoassign_jax import GuardReport, OutOfMemoryError, oom_guard
 from tests.guard.programs import STEPS, random_program
-from tests.guard.shortage import assert_close, expects_fallbacks, never, normal, only_if, rungs_tried
+from tests.guard.shortage import assert_close, exhaust, expects_fallbacks, never, normal, only_if, rungs_tried
 
 pytestmark = expects_fallbacks
 POINTS, OTHERS = normal(512, 4), normal(384, 4)
@@ -351,3 +351,24 @@ def test_a_remembered_call_makes_jax_compile_nothing():
             assert bool(events["/jax/core/compile/backend_compile_duration"]) == compiles
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
+
+
+def test_chunks_follow_a_remembered_split_of_a_call_with_a_module():
+    most_rows = 4
+
+    def plain(model, x):
+        y = model(x)
+        return jnp.tanh(y[:, :, None] * y[:, None, :]).sum((1, 2))
+
+    def on_shrinking_device(model, x):
+        if not isinstance(x, jax.core.Tracer) and len(x) > most_rows:
+            exhaust()
+        return plain(model, x)
+
+    model, x = nnx.Linear(4, 1024, rngs=nnx.Rngs(0)), jnp.ones((8, 4))
+    guarded = oom_guard(on_shrinking_device, split={"x": 0}, cpu=False, remember=True)
+    guarded(model, x)
+    assert guarded.last_report().rung == "split"
+    most_rows = 0
+    assert_close(guarded(model, x), plain(model, x))
+    assert guarded.last_report().rung == "chunks"

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 from autoassign_jax import InputError, TrainingError, train
-from tests.training.runs import begin, finish, lines_of, record_of, saved_steps
+from autoassign_jax.cli.train import parse_config
+from tests.training.runs import TINY, begin, finish, lines_of, record_of, saved_steps
 
 
 @pytest.fixture
@@ -58,6 +59,24 @@ def test_a_trial_with_a_value_is_not_taken_for_the_run_that_leaves_it_to_the_dat
         train(real)
     begin(real, if_taken="new_folder")
     assert record_of(tmp_path / "run-2")["config"]["schedule"]["steps"] > 20
+
+
+@pytest.mark.slow
+def test_a_finished_trial_that_goes_on_to_the_full_length_resumes_by_that_command(
+    trainer, reference, tmp_path
+):
+    run = shutil.copytree(reference, tmp_path / "run")
+    for _ in range(2):
+        begin(trainer.config(run, schedule__epochs="auto"))
+        assert (record_of(run)["status"], record_of(run)["config"]["schedule"]["steps"]) == ("running", 1100)
+
+
+def test_the_first_command_still_finds_a_run_that_was_resumed_before_its_first_step(trainer, tmp_path):
+    first = trainer.config(tmp_path, schedule__epochs="auto")
+    begin(first)
+    begin(parse_config(["--resume", str(tmp_path), "--config", str(TINY)]), if_taken="continue")
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
+    begin(first)
 
 
 @pytest.mark.parametrize(
