@@ -11,9 +11,11 @@ import cv2
 from PIL import Image
 
 import autoassign_jax as aa
+from autoassign_jax import batches, load_config, train
 from tests.commands import run_command
 
 STEPS = 2
+BATCH_SIZE = 2
 IMAGES = 8
 HUGE, SMALL = 4096, 64
 """A whole number from `HUGE` up is the size of an array that is meant to exhaust the memory."""
@@ -88,24 +90,29 @@ def write_placeholders(code, detector):
             write(path, detector)
 
 
+def load_quick_config(source):
+    config = load_config(source)
+    model = dataclasses.replace(config.model, convolution="xla")  # the quicker to compile
+    return dataclasses.replace(config, model=model)
+
+
+def train_briefly(config, **options):
+    brief = dataclasses.replace(
+        config,
+        batch_size=BATCH_SIZE,
+        schedule=dataclasses.replace(config.schedule, steps=STEPS),
+        data=dataclasses.replace(config.data, max_train_images=IMAGES, max_val_images=IMAGES),
+        runtime=dataclasses.replace(config.runtime, report=False),
+    )
+    return train(brief, **options)
+
+
+def first_batches(dataset, config):
+    return itertools.islice(batches(dataset, dataclasses.replace(config, batch_size=BATCH_SIZE)), STEPS)
+
+
 def keep_small(monkeypatch):
     """Let the public functions do their real work on a few steps and images."""
-    load_config, train, batches = aa.load_config, aa.train, aa.batches
-
-    def load_quick_config(source):
-        config = load_config(source)
-        model = dataclasses.replace(config.model, convolution="xla")  # the quicker to compile
-        return dataclasses.replace(config, model=model)
-
-    def train_briefly(config, **options):
-        schedule = dataclasses.replace(config.schedule, steps=STEPS)
-        data = dataclasses.replace(config.data, max_train_images=IMAGES, max_val_images=IMAGES)
-        runtime = dataclasses.replace(config.runtime, report=False)
-        return train(dataclasses.replace(config, schedule=schedule, data=data, runtime=runtime), **options)
-
-    def first_batches(*arguments, **options):
-        return itertools.islice(batches(*arguments, **options), STEPS)
-
     monkeypatch.setitem(vars(aa), "load_config", load_quick_config)
     monkeypatch.setitem(vars(aa), "train", train_briefly)
     monkeypatch.setitem(vars(aa), "batches", first_batches)

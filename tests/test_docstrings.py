@@ -48,9 +48,9 @@ def test_a_docstring_describes_each_argument(name):
 def test_the_examples_run(untrained, tmp_path, monkeypatch):
     """As one test, so that the examples share their compilations."""
     monkeypatch.chdir(tmp_path)
-    examples.keep_small(monkeypatch)
     examples.refuse_network(monkeypatch)
     names = {name: getattr(aa, name) for name in aa.__all__} | LIBRARIES | STANDARD | {"__name__": "__main__"}
+    names |= {"load_config": examples.load_quick_config, "train": examples.train_briefly}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for name, value in DOCUMENTED.items():
         test = doctest.DocTestParser().get_doctest(inspect.getdoc(value), names, name, None, None)
