@@ -1,4 +1,4 @@
-"""Fine-tune on four real data sets and two made here, and write the tables of docs/finetune.md.
+"""Fine-tune on four real data sets and two made here, for docs/finetune.md and docs/ablations.md.
 
 python -m benchmarks.finetune --data path/to/sets --work path/to/runs [ROW ...]
 
@@ -20,14 +20,13 @@ from typing import Any, NamedTuple
 
 from benchmarks import finetune_sets, pages, runs
 
-PAGE = "finetune.md"
 TURNS = "--data.augment.vertical-flip-probability 0.5 --data.augment.quarter-turn-probability 0.5"
 
 
 class Row(NamedTuple):
     data: str
     change: str = ""
-    """What differs from the default recipe, in words. A row without a change is timed."""
+    """What differs from `finetune_auto`, in words. A row without a change is timed."""
     flags: str = ""
 
 
@@ -100,15 +99,17 @@ def publish(name: str, result: dict[str, Any]) -> None:
         f"{result['AP50']:.3f}",
     )
     if ROWS[name].change:
-        section, header, cells = "variants", ("Data set", "Change", "Flags", "AP", "AP50"), scores
+        page, section = "ablations.md", "variants"
+        header, cells = ("Data set", "Change", "Flags", "AP", "AP50"), scores
     else:
-        section, header = "finetune", ("Data set", "AP", "AP50", "Minutes", "Peak GiB")
+        page, section = "finetune.md", "finetune"
+        header = "Data set", "AP", "AP50", "Minutes", "Peak GiB"
         cells = *scores, f"{result['minutes']:.1f}", f"{result['gib']:.1f}"
     width = len(header) - len(cells)
-    table = {row[:width]: row[width:] for row in pages.published_rows(PAGE, section)}
+    table = {row[:width]: row[width:] for row in pages.published_rows(page, section)}
     table[_label(ROWS[name])] = cells
     rows = [label + table[label] for label in map(_label, ROWS.values()) if label in table]
-    pages.publish(PAGE, section, pages.markdown_table(header, rows))
+    pages.publish(page, section, pages.markdown_table(header, rows))
 
 
 def _label(row: Row) -> tuple[str, ...]:

@@ -75,7 +75,7 @@ def main() -> None:
     full, small = AutoAssign(ModelConfig(), rngs=nnx.Rngs(0)), load_config("finetune")
     classes = [f"class {n}" for n in range(workload.CLASSES)]
     steps = {
-        "The recipe, 2 x 800 x 1344": profile(full, Config(), workload.FULL_SIZE),
+        "`autoassign_1x`, 2 x 800 x 1344": profile(full, Config(), workload.FULL_SIZE),
         "`finetune`, 2 x 384 x 512": profile(build_model(small, classes), small, workload.FRAME),
     }
     peak = synthetic.peak_flops(3072, "float32") / 1e9
