@@ -3,7 +3,7 @@
 python -m benchmarks.step_profile
 """
 
-from autoassign_jax.cli.process import tune_process
+from autoassign_jax.cli.main import tune_process
 
 tune_process()
 
@@ -19,7 +19,8 @@ import jax  # noqa: E402
 from flax import nnx  # noqa: E402
 
 from autoassign_jax import AutoAssign, Config, ModelConfig, build_model, load_config  # noqa: E402
-from autoassign_jax.training.memory import preferred_plan  # noqa: E402
+from autoassign_jax.structures import Batch  # noqa: E402
+from autoassign_jax.training.compiled_step import preferred_plan  # noqa: E402
 from benchmarks import pages, synthetic, workload  # noqa: E402
 
 PARTS = ("norm", "loss", "backbone", "neck", "towers", "optimiser")
@@ -49,7 +50,8 @@ class Profile(NamedTuple):
 
 
 def profile(model: AutoAssign, config: Config, shape: synthetic.Shape) -> Profile:
-    memory = preferred_plan(dataclasses.replace(config, batch_size=workload.BATCH), shape)
+    batch = Batch.abstract(workload.BATCH, shape, workload.TYPICAL_BOXES)
+    memory = preferred_plan(dataclasses.replace(config, batch_size=workload.BATCH), batch)
     training = synthetic.SyntheticTraining(
         model, workload.BATCH, memory, shape=shape, optimizer=config.optimizer
     )
