@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import gc
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # one for all workers, and th
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")  # they slow the lowering
 
 import jax
 import pytest
@@ -41,6 +43,13 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTOASSIGN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """JAX's caches grow to millions of objects. Those of earlier modules are not searched again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

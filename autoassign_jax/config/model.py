@@ -110,7 +110,8 @@ class ViTConfig(Validated):
     """A DINOv2 backbone: its vision transformer (ViT), and the ResNet beside it that adds fine detail.
 
     Attributes:
-        trained_blocks: How many of the transformer's last blocks train. With 0 it is frozen.
+        trained_blocks: How many of the transformer's last blocks train. With 0 it is frozen, and with all
+            its embedding trains too.
         detail_weights: The pretrained ResNet whose first two stages give the detail. None trains them from
             scratch.
         blocks: The number of blocks. It is taken from the weights, and is None for a ResNet backbone.

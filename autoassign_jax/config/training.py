@@ -35,7 +35,8 @@ class OptimizerConfig(Validated):
     """The optimiser.
 
     Attributes:
-        name: SGD with momentum, AdamW, or Muon for the weight matrices with AdamW for the rest.
+        name: SGD with momentum, AdamW, or Muon for kernels of 32 or more inputs and outputs, with AdamW
+            for the rest.
         build: A function that returns any optax transformation, such as `optax.lion`. It gets each step's
             `learning_rate`, and replaces `name`, `momentum`, `beta2` and `weight_decay`.
         learning_rate: The peak learning rate, which the schedule warms up to and decays from.
@@ -72,7 +73,8 @@ class ScheduleConfig(Validated):
     Attributes:
         epochs: The number of passes over the training set. "auto" lets the size of the set decide `steps`,
             unless they are given. As a flag, it overrules the config's `steps`, `min_steps` and `max_steps`.
-        steps: Train for so many steps instead, with the warm-up and the drops rescaled.
+        steps: Train for so many steps instead, with the drops rescaled. The warm-up shrinks in proportion, to
+            at most a tenth of the run.
         min_steps: A small data set gets more epochs, to reach this many steps.
         max_steps: A large data set gets fewer epochs, to stay within this many steps.
         warmup_steps: The learning rate rises linearly for so many steps.

@@ -47,6 +47,15 @@ _ROBOFLOW_ENDING = re.compile(r"(_(jpe?g|png|bmp|webp))?\.rf\.[0-9a-f]{32}.*", r
 _ORIENTATIONS = [(turns, is_mirrored) for is_mirrored in (False, True) for turns in range(4)]
 
 
+def _oriented(grid: np.ndarray, turns: int, is_mirrored: bool) -> np.ndarray:
+    return np.rot90(grid[:, ::-1] if is_mirrored else grid, turns)
+
+
+_CELLS = np.arange(THUMBNAIL**2).reshape(THUMBNAIL, THUMBNAIL)
+_ORIENTED_CELLS = np.stack([_oriented(_CELLS, *way).ravel() for way in _ORIENTATIONS])
+"""The order of a thumbnail's cells in each orientation, so that one product compares all eight."""
+
+
 def source_name(sample: Sample) -> str:
     """The name of the photo that a file was made from, without what Roboflow and Label Studio add to it."""
     return _ROBOFLOW_ENDING.sub("", image_stem(without_upload_prefix(base_name(sample.name))))
@@ -102,11 +111,10 @@ def are_alike(first: Sample, second: Sample, likeness: Likeness) -> bool:
     """Whether one is a copy of the other, in any orientation."""
     if _is_identical(first, second):
         return True
-    own, other = _thumbnail(first), _thumbnail(second)
+    correlations = _thumbnail(second).ravel()[_ORIENTED_CELLS] @ _thumbnail(first).ravel()
     return any(
-        (own * _oriented(other, *orientation)).sum() >= likeness.look
-        and _matched_share(first, second, orientation, likeness.iou) >= likeness.boxes
-        for orientation in _ORIENTATIONS
+        _matched_share(first, second, _ORIENTATIONS[way], likeness.iou) >= likeness.boxes
+        for way in np.flatnonzero(correlations >= likeness.look)
     )
 
 
@@ -175,10 +183,6 @@ def _hashes(
         projections += np.tensordot(_oriented(layouts, *way), layout_planes, over_cells)
         bits.append(np.packbits(projections > 0, axis=1))
     return np.concatenate(bits).view(">u4").astype(np.uint32)
-
-
-def _oriented(grid: np.ndarray, turns: int, is_mirrored: bool) -> np.ndarray:
-    return np.rot90(grid[:, ::-1] if is_mirrored else grid, turns)
 
 
 def _thumbnail(sample: Sample) -> Float[np.ndarray, "side side"]:
