@@ -66,7 +66,9 @@ def api_row(name: str) -> tuple[str, str]:
         return f"`{name}({value.__base__.__name__})`", summary
     if inspect.isclass(value) and attributes(value):
         fields = [field for field in attributes(value) if field not in FOR_READERS_OF_LABELS.get(name, ())]
-        return f"`{name}`", f"{summary} Its fields are {as_code(fields)}."
+        is_record = dataclasses.is_dataclass(value) or issubclass(value, tuple)
+        call = name if is_record else name + parameters(value)
+        return f"`{call}`", f"{summary} Its fields are {as_code(fields)}."
     return f"`{name}{parameters(value)}`", summary
 
 
