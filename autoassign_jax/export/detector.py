@@ -37,7 +37,8 @@ InputShape = tuple[int | None, int, int]
 FORMAT_VERSION = 1
 PLATFORMS = ("cpu", "cuda", "tpu")
 _COMPANION_SUFFIXES = {"stablehlo": ".json", "mmdet": ".py"}
-_FRAMES_IN_LOCATIONS = "jax_traceback_in_locations_limit"
+_NO_LOCATIONS = {"jax_traceback_in_locations_limit": 0, "jax_include_full_tracebacks_in_locations": True}
+"""Without full tracebacks, JAX ignores the limit and writes one frame."""
 
 
 def export_detector(
@@ -223,9 +224,11 @@ def _metadata(detector: Detector, shape: InputShape) -> dict[str, Any]:
 @contextlib.contextmanager
 def _without_tracebacks() -> Iterator[None]:
     """JAX notes the source lines behind each operation, and their paths name the user's folders."""
-    before = getattr(jax.config, _FRAMES_IN_LOCATIONS)
-    jax.config.update(_FRAMES_IN_LOCATIONS, 0)
+    before = {name: getattr(jax.config, name) for name in _NO_LOCATIONS}
+    for name, value in _NO_LOCATIONS.items():
+        jax.config.update(name, value)
     try:
         yield
     finally:
-        jax.config.update(_FRAMES_IN_LOCATIONS, before)
+        for name, value in before.items():
+            jax.config.update(name, value)

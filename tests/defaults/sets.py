@@ -99,8 +99,8 @@ def split_of(run):
 
 
 def planned(*flags, config=TINY):
-    """What `train` records in a new run, which is stopped where it would compile its step."""
+    """What `train` records in a new run, which is stopped where it would trace its step."""
     with tempfile.TemporaryDirectory() as out:
-        with mock.patch.object(jax.stages.Lowered, "compile", side_effect=_Compiling):
+        with mock.patch.object(jax, "shard_map", side_effect=_Compiling):
             log = run_command("train", "--config", config, "--out", out, *flags, until=_Compiling).stderr
         return Plan(json.loads(Path(out, "config.json").read_text())["config"], *split_of(out), log)
