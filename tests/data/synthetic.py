@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autoassign_jax.data.dataset import Dataset, Sample
+from autoassign_jax import Dataset, Sample
 
 
 def make_sample(height=48, width=64, boxes=((8, 8, 24, 24),), **fields):

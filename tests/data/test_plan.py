@@ -5,11 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoassign_jax.config.data import DataConfig
+from autoassign_jax import DataConfig, InputError
 from autoassign_jax.data.checks import training_subset
 from autoassign_jax.data.plan import MIN_SAVED_FRACTION, MIN_SAVED_IMAGES, BatchPlan, group_by_shape
 from autoassign_jax.data.resize import padded_shape, resized_size
-from autoassign_jax.errors import InputError
 from tests.data.synthetic import make_dataset, make_sample
 
 SIDES = st.integers(1, 900)

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from autoassign_jax.config.data import ResizeConfig
+from autoassign_jax import ResizeConfig
 from autoassign_jax.data.resize import padded_shape, resize_image, resized_size
 
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from autoassign_jax import oom_guard
-from autoassign_jax.guard import Fallback, OutOfMemoryError, is_out_of_memory, run_with_fallbacks
+from autoassign_jax import OutOfMemoryError, is_out_of_memory, oom_guard
+from autoassign_jax.guard import Fallback, run_with_fallbacks
 from tests.guard.shortage import exhaust, rungs_tried
 
 XlaError = jax.errors.JaxRuntimeError

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from autoassign_jax import CenterPrior, Detector, Grid, HeadOutputs, ModelConfig, ResizeConfig
-from autoassign_jax.data.dataset import Dataset
+from autoassign_jax import CenterPrior, Dataset, Detector, Grid, HeadOutputs, ModelConfig, ResizeConfig
 from autoassign_jax.weights.folder import Training
 from tests.data.synthetic import make_sample
 

@@ -16,6 +16,7 @@ from autoassign_jax import (
     Detector,
     Grid,
     InputError,
+    OutOfMemoryWarning,
     Prediction,
     ResizeConfig,
     ViTConfig,
@@ -23,7 +24,6 @@ from autoassign_jax import (
     load_config,
 )
 from autoassign_jax.data.resize import batch_shape, padded_shape, resized_size
-from autoassign_jax.guard import OutOfMemoryWarning
 from autoassign_jax.inference.predictor import Predictor
 from tests.inference.finder import COLOURS, GRIDS, Finder, assert_same, make_detector, paint, rectangles
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from autoassign_jax.errors import InputError
+from autoassign_jax import InputError
 from autoassign_jax.mmdet.pth import Placeholder, read_pth, write_pth
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")  # written by PyTorch: see generate.py there

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from autoassign_jax import AutoAssign, BackboneConfig, Config, Detector, ModelConfig, load_config
+from autoassign_jax import AutoAssign, BackboneConfig, Config, Detector, ModelConfig, build_model, load_config
 from autoassign_jax.mmdet.names import to_mmdet
 from autoassign_jax.mmdet.pth import read_pth
 from autoassign_jax.models.tensors import blank_model, tensors_of
-from autoassign_jax.training.initial import build_model
 from tests.losses.cases import FIELDS
 from tests.weights.detectors import GOLDEN, TINY, assert_same_tensors, padded
 
