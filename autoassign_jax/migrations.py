@@ -196,8 +196,7 @@ def _permuted_selection(config: DataConfig, seed: int, train: Dataset | None, va
         train, val = _permuted_split(splits.train, config.val_fraction, seed)
     else:
         train, val = share_classes(splits.train, splits.val)
-    if config.classes:
-        train, val = with_classes(train, config.classes), with_classes(val, config.classes)
+    train, val = with_classes(train, config.classes), with_classes(val, config.classes)
     problems = Problems()
     train = readable_images(train[: config.max_train_images], problems, name="the training set")
     val = readable_images(val[: config.max_val_images], problems, name="the validation set")

@@ -59,8 +59,7 @@ def load_splits(config: DataConfig, train: Dataset | None, val: Dataset | None) 
         train, val = train[: config.max_train_images], val[: config.max_val_images]
 
     def usable(dataset: Dataset, name: str) -> Dataset:
-        dataset = with_classes(dataset, config.classes) if config.classes else dataset
-        return readable_images(dataset, problems, name=name)
+        return readable_images(with_classes(dataset, config.classes), problems, name=name)
 
     if val is not None and is_one_set and len(val) == len(train):
         train = val = usable(train, "the training set")

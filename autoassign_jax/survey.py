@@ -102,7 +102,7 @@ def _training_set(catalog: Catalog, usable: Mapping[str, Dataset], config: Confi
         train, val, test, _ = training_splits(catalog, config.data)
         scanned_test = test and scan_images(test, Problems())
         splits = load_splits(config.data, train, val)._replace(test=scanned_test)
-        return select_images(splits, without_auto(config), {}).train
+        return select_images(splits, config, {}).train
     except InputError:
         return next(iter(usable.values()))
 

@@ -8,9 +8,8 @@ import pytest
 
 import autoassign_jax as aa
 from autoassign_jax.cli.train import parse_config
-from autoassign_jax.config.records import flatten, to_record
+from autoassign_jax.config.records import flatten, to_record, with_fields
 from autoassign_jax.migrations import BEFORE_THEY_EXISTED
-from tests.configs import with_fields
 from tests.training.runs import begin
 
 TESTS = Path(__file__).parent

@@ -135,11 +135,8 @@ def _without_auto_flags(flags: list[str]) -> tuple[list[str], list[str]]:
     words = iter(zip(flags, [*flags[1:], ""], strict=False))
     for flag, following in words:
         name, equals, value = flag.partition("=")
-        if (
-            (value if equals else following) == AUTO
-            and name.startswith("--")
-            and may_be_auto(Config, _field(name))
-        ):
+        given = value if equals else following
+        if given == AUTO and name.startswith("--") and may_be_auto(Config, _field(name)):
             names.append(_field(name))
             if not equals:
                 next(words)

@@ -230,7 +230,12 @@ def has_targets(dataset: Dataset) -> bool:
 
 
 def with_classes(dataset: Dataset, names: Sequence[str]) -> Dataset:
-    """`dataset` with the boxes of these classes alone. The classes keep their order and their ids."""
+    """`dataset` with the boxes of these classes alone, or of all if none is named.
+
+    The classes keep their order and their ids.
+    """
+    if not names or set(names) == set(dataset.class_names):
+        return dataset
     unknown = [name for name in names if name not in dataset.class_names]
     require(
         not unknown,

@@ -65,7 +65,7 @@ def batches(dataset: Dataset, config: Config) -> Generator[Batch, None, None]:
         >>> batch.images.shape, batch.targets.boxes.shape
         ((8, 128, 128, 3), (8, 8, 4))
     """
-    chosen = with_classes(dataset, config.data.classes) if config.data.classes else dataset
+    chosen = with_classes(dataset, config.data.classes)
     notes: list[str] = []
     usable = training_subset(chosen[: config.data.max_train_images], config.data, notes)
     for note in notes:

@@ -20,7 +20,7 @@ from autoassign_jax.data.dataset import Dataset, areas, has_targets, is_target, 
 from autoassign_jax.data.plan import cached_sides, canvas_side
 from autoassign_jax.data.resize import scale_in_prediction
 from autoassign_jax.data.symmetry import Symmetry
-from autoassign_jax.errors import require
+from autoassign_jax.errors import InputError, require
 
 logger = logging.getLogger(__name__)
 
@@ -140,11 +140,11 @@ def open_fields(config: Config) -> list[str]:
 
 
 def _training_images(dataset: Dataset, config: Config) -> Dataset:
-    data = config.data
-    dataset = with_classes(dataset, data.classes) if data.classes else dataset
-    first = dataset[: data.max_train_images]
-    large = first.select(at for at, x in enumerate(first) if min(x.height, x.width) >= data.min_image_size)
-    return training_subset(large, data, []) if has_targets(large) else large
+    first = with_classes(dataset, config.data.classes)[: config.data.max_train_images]
+    try:
+        return training_subset(first, config.data, [])
+    except InputError:  # it would leave no image, so there is nothing to choose from
+        return first[:0]
 
 
 @dataclasses.dataclass(frozen=True)

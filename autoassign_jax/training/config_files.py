@@ -59,8 +59,8 @@ def stored_config(path: Place, code: Config | None = None) -> Config:
     from autoassign_jax.losses.dw import dw_loss
     from autoassign_jax.training.store import read_record
 
-    record = read_record(path)
-    named = {name: record.fields[name] for name in CODE_FIELDS if record.fields[name]}
+    fields = read_record(path).fields
+    named = {name: fields[name] for name in CODE_FIELDS if fields[name]}
     functions = functions_of(code) if code else {}
     if named.get("loss.method") == "autoassign_jax.dw_loss":  # ours, and so no code of the user's
         functions["loss.method"] = dw_loss
@@ -71,7 +71,7 @@ def stored_config(path: Place, code: Config | None = None) -> Config:
         "stored name. Give the config file that defines it: --config FILE.",
     )
     try:
-        plain = from_record(Config, nested(record.fields | dict.fromkeys(named)))
+        plain = from_record(Config, nested(fields | dict.fromkeys(named)))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return with_fields(plain, {name: functions[name] for name in named})

@@ -53,7 +53,7 @@ def build_model(config: Config, class_names: Sequence[str] | Dataset) -> AutoAss
     require(isinstance(config, Config), f"build_model takes a whole Config, not a {type(config).__name__}.")
     require(not isinstance(class_names, str), f"class_names must be a list of names, not {class_names!r}.")
     if isinstance(class_names, Dataset):
-        dataset = with_classes(class_names, config.data.classes) if config.data.classes else class_names
+        dataset = with_classes(class_names, config.data.classes)
         config, class_names = resolve(config, dataset), dataset.class_names
     config = without_auto(config)
     wanted = dataclasses.replace(config.model, num_classes=len(class_names))

@@ -11,9 +11,8 @@ import pytest
 from autoassign_jax import Config, load_config
 from autoassign_jax.cli import main as entry
 from autoassign_jax.cli.train import parse_config
-from autoassign_jax.config.records import flatten, to_record
+from autoassign_jax.config.records import flatten, to_record, with_fields
 from autoassign_jax.mmdet.pth import write_pth
-from tests.configs import with_fields
 
 CONFIG_FILE = "from autoassign_jax import *\n\ndef get_config():\n    return Config({})\n"
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from autoassign_jax import Config, InputError, LossConfig
-from autoassign_jax.config.records import flatten, to_record
-from tests.configs import with_fields
+from autoassign_jax.config.records import flatten, to_record, with_fields
 
 WRONG_VALUES = {
     "data.resize.": {

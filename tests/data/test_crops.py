@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import autoassign_jax as aa
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.data.loader import Pipeline
-from tests.configs import with_fields
 
 BLANK = (124, 116, 104)
 SIZES = [(200, 300), (300, 200), (130, 500), (90, 90)]

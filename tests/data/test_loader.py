@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from autoassign_jax import AugmentConfig, Config, DataConfig, InputError, ResizeConfig, TrainingError, batches
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.data.loader import Pipeline
 from autoassign_jax.data.plan import BatchPlan
 from autoassign_jax.data.resize import resize_image
-from tests.configs import with_fields
 from tests.data.synthetic import make_dataset, make_sample
 
 PLAIN = DataConfig(

@@ -9,10 +9,10 @@ import pytest
 
 import autoassign_jax as aa
 from autoassign_jax.cli.train import parse_config
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.data.loader import Pipeline
 from autoassign_jax.data.resolve import resolve_cache
 from autoassign_jax.models.tensors import tensors_of
-from tests.configs import with_fields
 from tests.training.runs import arrays_at, begin, record_of
 
 AUTO = aa.load_config("finetune_auto")

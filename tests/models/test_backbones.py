@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import autoassign_jax as aa
-from tests.configs import with_fields
+from autoassign_jax.config.records import with_fields
 from tests.weights.detectors import TINY
 
 IMAGES = np.zeros((1, 96, 160, 3), np.uint8)

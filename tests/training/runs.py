@@ -17,7 +17,7 @@ from PIL import Image
 
 import autoassign_jax as aa  # lazily, since the gpu tests run without the image decoders
 from autoassign_jax import load_config
-from tests.configs import with_fields
+from autoassign_jax.config.records import with_fields
 
 TINY = Path(__file__).with_name("tiny.py")
 STEPS = 12

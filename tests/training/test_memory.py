@@ -13,6 +13,7 @@ from flax import nnx
 
 import autoassign_jax as aa
 from autoassign_jax import AutoAssign, BackboneConfig, ModelConfig, OutOfMemoryError, load_config
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.models.tensors import tensors_of
 from autoassign_jax.ops.process import free_bytes
 from autoassign_jax.structures import Batch
@@ -20,7 +21,6 @@ from autoassign_jax.training.checkpoints import Checkpoints
 from autoassign_jax.training.compiled_step import CompiledStep, fitted, recovering
 from autoassign_jax.training.step import MemoryPlan
 from benchmarks.synthetic import SyntheticTraining
-from tests.configs import with_fields
 from tests.training.runs import TINY, assert_same_run, lines_of
 
 LARGEST = Batch.abstract(16, (64, 64), 8)

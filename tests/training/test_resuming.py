@@ -8,11 +8,11 @@ import pytest
 
 import autoassign_jax as aa
 from autoassign_jax.cli.train import parse_config
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.config.training import CODE_FIELDS
 from autoassign_jax.models.tensors import tensors_of
 from autoassign_jax.splits import load_splits
 from tests.commands import run_command
-from tests.configs import with_fields
 from tests.training.runs import STEPS, TINY, arrays_at, begin, copy_up_to, lines_of, record_of
 
 CLASSES = ("circle", "square", "triangle")

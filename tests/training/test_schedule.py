@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from autoassign_jax import load_config
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.training.schedule import Schedule
-from tests.configs import with_fields
 from tests.weights.detectors import GOLDEN
 
 COCO_EPOCH = 7330

@@ -14,10 +14,10 @@ from flax import nnx
 
 import autoassign_jax as aa
 from autoassign_jax.cli.train import parse_config
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.models.tensors import tensors_of
 from autoassign_jax.training.checkpoints import Checkpoints
 from autoassign_jax.training.optimizer import make_optimizer
-from tests.configs import with_fields
 from tests.training.runs import TINY, lines_of
 from tests.training.tiny import Patches
 

@@ -6,10 +6,10 @@ import jax
 import pytest
 
 from autoassign_jax import InputError, load_config, train
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.structures import Batch
 from autoassign_jax.training.compiled_step import CompiledStep
 from autoassign_jax.training.step import MemoryPlan
-from tests.configs import with_fields
 from tests.file_server import serving
 from tests.training.runs import TINY
 

@@ -7,9 +7,9 @@ import numpy as np
 from flax import nnx
 
 from autoassign_jax import AutoAssign, BackboneConfig, DecodeConfig, Detector, ModelConfig, ResizeConfig
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.mmdet.pth import read_pth, write_pth
 from autoassign_jax.models.tensors import fill, tensors_of
-from tests.configs import with_fields
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 TINY = ModelConfig(

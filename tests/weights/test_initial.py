@@ -11,13 +11,13 @@ from flax import nnx
 from huggingface_hub import constants
 
 from autoassign_jax import AutoAssign, BackboneConfig, Config, InputError, build_model
+from autoassign_jax.config.records import with_fields
 from autoassign_jax.mmdet.names import to_mmdet
 from autoassign_jax.mmdet.pth import read_pth, write_pth
 from autoassign_jax.models.layers import Frozen
 from autoassign_jax.models.tensors import names_of, tensors_of
 from autoassign_jax.weights import hub
 from autoassign_jax.weights.backbone import read_backbone
-from tests.configs import with_fields
 from tests.file_server import dead_url, serving
 from tests.weights.detectors import GOLDEN, TINY, assert_same_tensors, edited_checkpoint, tiny_detector
 
