@@ -22,9 +22,10 @@ from autoassign_jax.config.data import DataConfig
 from autoassign_jax.config.fields import AUTO
 from autoassign_jax.config.records import flatten, from_record, nested, to_record, with_fields
 from autoassign_jax.config.run_record import RunRecord
-from autoassign_jax.config.training import Config
+from autoassign_jax.config.training import PACKAGED, Config
 from autoassign_jax.data.checks import readable_images
-from autoassign_jax.data.dataset import Dataset, Sample, file_of, is_target, with_classes
+from autoassign_jax.data.classes import with_classes
+from autoassign_jax.data.dataset import Dataset, Sample, file_of, is_target
 from autoassign_jax.data.decoders import SIGNATURE_BYTES, is_heif
 from autoassign_jax.data.holdout import Side
 from autoassign_jax.data.problems import Problems, raise_errors
@@ -39,8 +40,10 @@ logger = logging.getLogger(__name__)
 
 BEFORE_THEY_EXISTED = {
     "min_images_per_step": 1,
+    "init_head": None,
     "model.strides": [8, 16, 32, 64, 128],
     "model.point_offset": 0.0,
+    "model.norm": "group",
     "model.matmul_precision": "default",
     "model.backbone.vit.trained_blocks": 0,
     "model.backbone.vit.detail_weights": "timm/resnet18.a1_in1k",
@@ -53,9 +56,11 @@ BEFORE_THEY_EXISTED = {
     "decode.voting_iou": None,
     "decode.tile": None,
     "data.box_format": None,
+    "data.rename": [],
     "data.classes": [],
     "data.canvas": None,
     "data.cached_views": 0,
+    "data.cached_side": 640,
     "data.cache_gib": 4.0,
     "data.augment.transform": None,
     "data.augment.quarter_turn_probability": 0.0,
@@ -64,6 +69,18 @@ BEFORE_THEY_EXISTED = {
     "optimizer.build": None,
 }
 """For each field that a stored config may lack, the value that gives its behaviour. Defaults may change."""
+_BEFORE_THE_PACKAGED_HEAD = {
+    "init_head": (None, PACKAGED),
+    "model.norm": ("group", "layer"),
+    "model.norm_groups": (16, 32),
+    "model.point_offset": (0.0, 0.5),
+    "model.backbone.frozen_stages": (1, 2),
+    "decode.voting_iou": (None, 0.7),
+    "data.cached_side": (640, 512),
+    "optimizer.learning_rate": (2.5e-3, 1.2e-3),
+    "schedule.warmup_steps": (50, 20),
+}
+"""The former and the present value of each field that `finetune_auto` has changed."""
 _FORMER_MIN_SCORE = 0.3
 _MISREAD_SELECTION, _PERMUTED_SELECTION = 0, 1
 """Both held out images at random. The first also read some labels wrongly."""
@@ -141,6 +158,10 @@ def with_former_defaults(config: Config, record: RunRecord) -> Config:
         names |= {"schedule.min_steps", "schedule.max_steps"}  # these once overruled --schedule.epochs
     if config.data.keep_empty_images:
         names.add("data.keep_empty_images")
+    if config.init_head == PACKAGED:
+        names |= {
+            name for name, both in _BEFORE_THE_PACKAGED_HEAD.items() if (stored[name], values[name]) == both
+        }
     return with_fields(config, {name: stored[name] for name in names})
 
 

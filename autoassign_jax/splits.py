@@ -18,7 +18,8 @@ from autoassign_jax.data.checks import (
     scan_images,
     training_subset,
 )
-from autoassign_jax.data.dataset import Dataset, has_targets, is_labelled, path_of, with_classes
+from autoassign_jax.data.classes import classes_in_use
+from autoassign_jax.data.dataset import Dataset, has_targets, is_labelled, path_of
 from autoassign_jax.data.holdout import Side, check_copies, hold_out
 from autoassign_jax.data.problems import Problems, raise_errors, summarize
 from autoassign_jax.data.scenes import generate_scenes
@@ -59,7 +60,7 @@ def load_splits(config: DataConfig, train: Dataset | None, val: Dataset | None) 
         train, val = train[: config.max_train_images], val[: config.max_val_images]
 
     def usable(dataset: Dataset, name: str) -> Dataset:
-        return readable_images(with_classes(dataset, config.classes), problems, name=name)
+        return readable_images(classes_in_use(dataset, config), problems, name=name)
 
     if val is not None and is_one_set and len(val) == len(train):
         train = val = usable(train, "the training set")

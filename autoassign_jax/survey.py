@@ -17,16 +17,16 @@ from autoassign_jax.config.training import Config
 from autoassign_jax.data.checks import (
     TOO_MANY_UNREADABLE,
     BoxTable,
-    boxes_per_class,
     check_boxes,
     check_classes,
     readable_images,
     scan_images,
 )
+from autoassign_jax.data.classes import boxes_per_class, classes_in_use
 from autoassign_jax.data.dataset import Dataset, is_background, path_of
 from autoassign_jax.data.holdout import check_copies
 from autoassign_jax.data.problems import Problem, Problems
-from autoassign_jax.data.resolve import open_fields, resolve
+from autoassign_jax.data.resolve import CHOSEN_FOR_BACKBONE, open_fields, resolve_for
 from autoassign_jax.errors import InputError
 from autoassign_jax.formats.open import training_splits
 from autoassign_jax.formats.splits import STANDARD, Catalog, split_of_name
@@ -34,8 +34,8 @@ from autoassign_jax.formats.unused import further_training_splits, report_unused
 from autoassign_jax.splits import load_splits, select_images
 
 _PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "max": 100}
-_NOT_FROM_DATA = ("batch_size", "data.cached_views", "schedule.epochs")
-"""The devices and the backbone decide the first two. In place of the epochs, the steps are chosen."""
+_NOT_FROM_DATA = ("batch_size", *CHOSEN_FOR_BACKBONE, "schedule.epochs")
+"""The devices decide the first. In place of the epochs, the steps are chosen."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +58,10 @@ def survey(catalog: Catalog, split: str | None, config: Config) -> Survey:
 
     open_names = [name for name in open_fields(config) if name not in _NOT_FROM_DATA]
     if open_names:
-        train = usable[names[0]] if split else _training_set(catalog, usable, config)
-        config = resolve(_for_one_device(config), train)
+        train = (
+            classes_in_use(usable[names[0]], config.data) if split else _training_set(catalog, usable, config)
+        )
+        config = resolve_for(_for_one_device(config), train)
     config = without_auto(config)
 
     problems = Problems()
@@ -104,7 +106,7 @@ def _training_set(catalog: Catalog, usable: Mapping[str, Dataset], config: Confi
         splits = load_splits(config.data, train, val)._replace(test=scanned_test)
         return select_images(splits, config, {}).train
     except InputError:
-        return next(iter(usable.values()))
+        return classes_in_use(next(iter(usable.values())), config.data)
 
 
 def _for_one_device(config: Config) -> Config:

@@ -1,9 +1,8 @@
-"""Fine-tune a detector on your own images, with a frozen DINOv2 and settings that are chosen from the data.
+"""Fine-tune a detector on your own images, from a frozen DINOv2 and a pretrained head, as the data suggests.
 
     autoassign train --data path/to/export
 
-Cost: under 15 minutes on two CPU cores for a few hundred images.
-Expected: see docs/finetune.md, which also explains each choice.
+Cost and expected: see docs/finetune.md, which also explains each choice.
 """
 
 from autoassign_jax import (
@@ -26,20 +25,23 @@ def get_config() -> Config:
     return Config(
         out="runs/finetune_auto",
         batch_size=AUTO,
+        init_head="packaged",
         model=ModelConfig(
-            backbone=BackboneConfig(weights="facebook/dinov2-small"),
+            backbone=BackboneConfig(weights="facebook/dinov2-small", frozen_stages=2),
             strides=AUTO,
+            point_offset=0.5,
             channels=96,
             tower_depth=2,
-            norm_groups=16,
+            norm="layer",
             initial_distance=2.0,
         ),
         loss=LossConfig(force_topk=True),
-        decode=DecodeConfig(tile=AUTO, max_detections=AUTO, candidates_per_level=AUTO),
+        decode=DecodeConfig(voting_iou=0.7, tile=AUTO, max_detections=AUTO, candidates_per_level=AUTO),
         data=DataConfig(
             default="none",
             canvas=AUTO,
             cached_views=AUTO,
+            cached_side=512,
             resize=ResizeConfig(short_side=AUTO, long_side=AUTO),
             augment=AugmentConfig(
                 vertical_flip_probability=AUTO,
@@ -52,8 +54,8 @@ def get_config() -> Config:
             ),
         ),
         optimizer=OptimizerConfig(
-            name="muon", learning_rate=2.5e-3, weight_decay=0.05, clip_norm=10.0, average_decay=0.995
+            name="muon", learning_rate=1.2e-3, weight_decay=0.05, clip_norm=10.0, average_decay=0.995
         ),
-        schedule=ScheduleConfig(epochs=AUTO, warmup_steps=50, decay="cosine"),
-        runtime=RuntimeConfig(evaluations=1, checkpoint_minutes=2, log_every=5),
+        schedule=ScheduleConfig(epochs=AUTO, warmup_steps=20, decay="cosine"),
+        runtime=RuntimeConfig(evaluations=AUTO, checkpoint_minutes=2, log_every=5),
     )

@@ -74,12 +74,14 @@ def main(argv: Sequence[str]) -> int:
         _check_report(arguments.report)
 
     from autoassign_jax.cli import eval_output as output
+    from autoassign_jax.evaluation.detector import renamed_as_in_training
     from autoassign_jax.formats.detect import detect
 
     source = detect(arguments.data, arguments.images, arguments.box_format)
     split, dataset = _open_split(source, arguments)
     # All are loaded first, so that a mistyped name is heard of at once.
     detectors = {model: arguments.load(model) for model in arguments.models if not _is_results(model)}
+    dataset = renamed_as_in_training(dataset, detectors.values())
     outcomes = []
     for model in arguments.models:
         if len(arguments.models) > 1:

@@ -63,6 +63,8 @@ def print_text(outcomes: Sequence[Outcome], *, with_errors: bool) -> None:
         return
     print("\nAP50 lost to each kind of error")
     print_figures([each.errors["ap50_lost"] for each in evaluations])
+    print("\nAP lost to loose boxes")
+    print_figures([each.errors["loose_boxes"]["ap_lost"] for each in evaluations])
     thresholds = " and ".join(f"{each.errors['min_score']:.3g}" for each in evaluations)
     for key in ("precision", "recall"):
         print(f"\n{key.capitalize()} at the score {thresholds}")

@@ -29,10 +29,14 @@ What to train
   --data PATH              A data set's folder or annotation file, in any known format
   --images DIR             The image folder, where it cannot be found from --data
   --data.classes NAME ...  Train on these classes alone
+  --data.rename OLD NEW ...
+                           Rename classes, or merge them by giving them one name
   --config FILE-or-NAME    A Python file, a run's config.json, or one of finetune_auto (the
-                           default), finetune, finetune_coco, quickstart, autoassign_1x and dw_1x
+                           default), finetune, finetune_coco, pretrain, quickstart, autoassign_1x
+                           and dw_1x
   --backbone SPEC          A hub name, URL or file of a ResNet or DINOv2, or "none"
   --init-from PATH         Start from a run, a saved model, an mmdetection checkpoint or "coco"
+  --init-head PATH         Start the pyramid and head from a run of pretrain, or with None at random
 
 The run
   --out DIR                The run folder. Without it, a second run gets a numbered one

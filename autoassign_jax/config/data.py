@@ -114,7 +114,8 @@ class DataConfig(Validated):
         train_split: The split to train on. None picks the one that is named like a training split.
         val_split: The split to evaluate on. None picks the one that is named like a validation split.
         val_fraction: The share of images that is held out for validation where there is no such split.
-        classes: Train on these classes alone, by name. Objects of the others count as background.
+        rename: Pairs of an old and a new class name. Classes that come to share a name are merged.
+        classes: Train on these classes alone, by their new names. Objects of the others count as background.
         max_train_images: Use only the first so many training images.
         max_val_images: Use only the first so many validation images.
         keep_empty_images: Train on the images that the labels list without boxes, as background.
@@ -124,7 +125,10 @@ class DataConfig(Validated):
             quarter turns, tiles and cached features need such crops, by default of the short side.
         cached_views: With a frozen DINOv2, each image has so many fixed augmented copies, whose
             features are computed once. 0 computes them in every step.
-        cache_gib: The most memory, in GiB, that those features take. What does not fit is computed again.
+        cached_side: The most that a side of such a copy may be, unless `canvas` is larger. The copy of a
+            larger image is a crop.
+        cache_gib: The most memory, in GiB, that those features and the validation set's take. What does not
+            fit is computed again.
         workers: The number of threads that decode and transform images. 0 does it between steps, and None
             chooses from the cores and devices.
         resize: The size at which the network sees an image.
@@ -143,6 +147,11 @@ class DataConfig(Validated):
     train_split: str | None = non_empty(None)
     val_split: str | None = non_empty(None)
     val_fraction: float = such_that(0.2, lambda share: 0 < share < 1, "above 0 and less than 1")
+    rename: tuple[str, ...] = such_that(
+        (),
+        lambda names: len(names) % 2 == 0 and all(names) and len(set(names[::2])) == len(names[::2]),
+        "pairs of names, OLD NEW ..., with each old name once",
+    )
     classes: tuple[str, ...] = ()
     max_train_images: int | None = positive(None)
     max_val_images: int | None = positive(None)
@@ -155,6 +164,7 @@ class DataConfig(Validated):
         f"a multiple of {CANVAS_MULTIPLE} from {MIN_CANVAS} up",
     )
     cached_views: OrAuto[int] = at_least(0, 0)
+    cached_side: int = positive(640)
     cache_gib: float = at_least(4.0, 0)
     workers: int | None = at_least(None, 0)
     resize: ResizeConfig = ResizeConfig()

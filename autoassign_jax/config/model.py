@@ -207,6 +207,8 @@ class ModelConfig(Validated):
         point_offset: Where a level's points lie in their cells, in strides. AutoAssign has 0, and DW 0.5.
         channels: The width of the pyramid and the head.
         tower_depth: The number of convolutions in each of the head's two towers.
+        norm: The norm in the towers. GroupNorm takes its statistics from the whole image, padding included.
+            LayerNorm takes them from the channels of each point, so its sums also fit in float16.
         norm_groups: The number of groups of each GroupNorm.
         norm_epsilon: What every norm layer adds to the variance.
         head_init_std: The standard deviation of the head's initial kernels.
@@ -235,6 +237,7 @@ class ModelConfig(Validated):
     point_offset: float = between(0.0, 0, 1)
     channels: int = positive(256)
     tower_depth: int = positive(4)
+    norm: Literal["group", "layer"] = "group"
     norm_groups: int = positive(32)
     norm_epsilon: float = positive(1e-5)
     head_init_std: float = positive(0.01)
@@ -252,7 +255,7 @@ class ModelConfig(Validated):
         if self.strides != AUTO:
             check_strides(self.strides, "model.strides")
         require(
-            self.channels % self.norm_groups == 0,
+            self.norm == "layer" or self.channels % self.norm_groups == 0,
             f"model.channels ({self.channels}) must be a multiple of model.norm_groups ({self.norm_groups}).",
         )
 

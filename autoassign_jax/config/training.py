@@ -28,6 +28,8 @@ CODE_FIELDS = (
     "optimizer.build",
 )
 """The fields of a `Config` that hold functions."""
+PACKAGED = "packaged"
+"""The `init_head` that comes with the package."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,8 +130,8 @@ class RuntimeConfig(Validated):
         precision_fallback: Whether a step that fits in no exact way may switch to mixed precision.
         log_every: The steps between lines of metrics.jsonl. None is 1 in a run of up to 2,000 steps, and
             otherwise 50.
-        evaluations: The number of evaluations, evenly spaced and at most one per epoch. The last is at the
-            end.
+        evaluations: The number of evaluations, evenly spaced, with the last at the end. Without cached
+            features there is at most one per epoch. "auto" makes it 4, or fewer where they would take long.
         checkpoint_minutes: The time between checkpoints, besides those at each evaluation.
         keep_checkpoints: How many of the latest checkpoints are kept, besides the best. At least 2.
         max_skipped_steps: So many steps in a row with a non-finite loss or gradient stop the run.
@@ -149,7 +151,7 @@ class RuntimeConfig(Validated):
     remat: bool = False
     precision_fallback: bool = True
     log_every: int | None = positive(None)
-    evaluations: int = positive(12)
+    evaluations: OrAuto[int] = positive(12)
     checkpoint_minutes: float = at_least(10.0, 0)
     keep_checkpoints: int = at_least(3, 2)
     max_skipped_steps: int = positive(10)
@@ -178,9 +180,12 @@ class Config(Validated):
         out: The run folder.
         seed: It decides the initial weights, the order of the images and the augmentation.
         batch_size: The images in one step, over all devices. The learning rate does not follow it. "auto" is
-            the least multiple of the devices from `min_images_per_step` up.
+            the least multiple of the devices from `min_images_per_step` up, and on a GPU or TPU from 8 up.
         min_images_per_step: The least that an automatic batch size may be.
         init_from: A trained detector to fine-tune: a run folder, a saved model or an mmdetection .pth.
+        init_head: A pretrained pyramid and head for the backbone: a run or a saved model of the `pretrain`
+            config, or "packaged" for the one that comes with the package, if one fits. None starts them
+            from random weights. `init_from` overrules it.
         keep: Which weights become the saved model: the last, or those with the best validation AP.
         model: The network.
         loss: The training method.
@@ -201,6 +206,7 @@ class Config(Validated):
     batch_size: OrAuto[int] = positive(16)
     min_images_per_step: int = positive(2)
     init_from: str | None = non_empty(None)
+    init_head: str | None = non_empty(None)
     keep: Literal["last", "best"] = "last"
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import hashlib
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -19,6 +20,7 @@ from jaxtyping import Bool, Float, Int
 
 from autoassign_jax.config.data import DataConfig, ResizeConfig
 from autoassign_jax.config.training import Config
+from autoassign_jax.data.classes import boxes_per_class, stray_classes
 from autoassign_jax.data.dataset import (
     THUMBNAIL,
     Dataset,
@@ -275,7 +277,14 @@ def _place(sample: Sample, box: int) -> tuple[str, str]:
 
 
 def check_classes(train: Dataset, val: Dataset, problems: Problems) -> None:
-    """Add to `problems` the classes that lack training boxes or validation boxes."""
+    """Add to `problems` the classes with one stray box, and others that lack boxes in one of the sets."""
+    strays = stray_classes(train, val)
+    for name, sample in sorted(strays.items()):
+        message = (
+            f"No other box has the class {name!r}, so this is a likely mislabel. Correct it, or merge the "
+            f"class into another: --data.rename {shlex.quote(name)} NAME."
+        )
+        problems.warn("class with one box", path_of(sample), "", message)
     trained, validated = boxes_per_class(train).keys(), boxes_per_class(val).keys()
     for name in sorted(validated - trained):
         message = "It has validation boxes but no training box, so its AP will be 0. Label some."
@@ -284,9 +293,3 @@ def check_classes(train: Dataset, val: Dataset, problems: Problems) -> None:
     for name in sorted(unscored) if validated else ():  # a set without any box is reported as a whole
         message = "It gets no AP, and the mean AP (mAP) says nothing about it. Give it validation images."
         problems.warn("class without validation boxes", "the validation set", name, message)
-
-
-def boxes_per_class(dataset: Dataset) -> dict[str, int]:
-    """The number of annotated boxes of each class that has any."""
-    counts = np.bincount(np.concatenate([np.zeros(0, int), *(sample.labels for sample in dataset)]))
-    return {dataset.class_names[label]: int(counts[label]) for label in np.flatnonzero(counts)}

@@ -229,35 +229,14 @@ def has_targets(dataset: Dataset) -> bool:
     return any(is_target(sample).any() for sample in dataset)
 
 
-def with_classes(dataset: Dataset, names: Sequence[str]) -> Dataset:
-    """`dataset` with the boxes of these classes alone, or of all if none is named.
-
-    The classes keep their order and their ids.
-    """
-    if not names or set(names) == set(dataset.class_names):
-        return dataset
-    unknown = [name for name in names if name not in dataset.class_names]
-    require(
-        not unknown,
-        f"data.classes names {', '.join(map(repr, unknown))}, which the data set does not have. Its classes "
-        f"are {', '.join(map(repr, dataset.class_names))}.",
-    )
-    kept = [label for label, name in enumerate(dataset.class_names) if name in names]
-    new_labels = np.full(len(dataset.class_names), -1, np.int32)
-    new_labels[kept] = range(len(kept))
-    return dataclasses.replace(
-        dataset,
-        samples=[relabelled(sample, new_labels) for sample in dataset],
-        class_names=tuple(dataset.class_names[label] for label in kept),
-        category_ids=tuple(dataset.category_ids[label] for label in kept),
-    )
-
-
 def relabelled(sample: Sample, new_labels: Int[np.ndarray, " classes"]) -> Sample:
     """`sample` with the new label of each class. A class whose new label is -1 is left out."""
 
     def renumbered(old: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(sorted(label for label in new_labels[list(old)].tolist() if label >= 0))
+        return tuple(sorted(set(new_labels[list(old)].tolist()) - {-1}))
+
+    def wholly_absent(old: tuple[int, ...]) -> tuple[int, ...]:  # a merged class is, if all its parts are
+        return tuple(sorted(set(renumbered(old)) - set(np.delete(new_labels, old).tolist())))
 
     labels = new_labels[sample.labels.astype(int)]  # an empty array that a program made may be of floats
     rows = np.flatnonzero(labels >= 0)
@@ -269,7 +248,7 @@ def relabelled(sample: Sample, new_labels: Int[np.ndarray, " classes"]) -> Sampl
         crowd=sample.crowd[rows],
         areas=sample.areas[rows],
         origin=origin and dataclasses.replace(origin, entries=[origin.entries[row] for row in rows.tolist()]),
-        absent_labels=sample.absent_labels and renumbered(sample.absent_labels),
+        absent_labels=sample.absent_labels and wholly_absent(sample.absent_labels),
         partial_labels=renumbered(sample.partial_labels),
     )
 

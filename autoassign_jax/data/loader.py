@@ -12,7 +12,6 @@ import functools
 import itertools
 import logging
 import math
-import threading
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
@@ -24,14 +23,17 @@ from autoassign_jax.config.training import Config
 from autoassign_jax.data import augment
 from autoassign_jax.data.augment import Example
 from autoassign_jax.data.checks import training_subset
-from autoassign_jax.data.dataset import Dataset, Sample, with_classes
+from autoassign_jax.data.classes import classes_in_use
+from autoassign_jax.data.dataset import Dataset, Sample
+from autoassign_jax.data.feature_cache import FeatureCache, Piece
 from autoassign_jax.data.plan import MOSAIC_PIECES, BatchPlan, cached_sides
 from autoassign_jax.data.prefetch import prefetched, worker_count
 from autoassign_jax.data.resize import Shape, scale_in_prediction, scaled_size
-from autoassign_jax.data.resolve import resolve
+from autoassign_jax.data.resolve import resolve_for
 from autoassign_jax.errors import InputError, TrainingError, require
-from autoassign_jax.models.dinov2 import TOKEN_STRIDE, FeatureExtractor
-from autoassign_jax.structures import Batch, Features, WithFeatures
+from autoassign_jax.models.dinov2 import TOKEN_STRIDE
+from autoassign_jax.models.features import FeatureExtractor, Room
+from autoassign_jax.structures import Batch, WithFeatures
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +43,8 @@ CENTRE_RANGE = (0.3, 0.7)
 """Where a mosaic's four pieces meet, as a share of its side."""
 MAX_UNREADABLE_IN_A_ROW = 32
 """So many unreadable training images in a row mean that the disk is gone, not that a file is bad."""
-FILLED = 0.95
-"""The share of its entries from which a cache counts as filled."""
+USES_TO_FILL = 2
+"""A cache is filled ahead of steps that use each copy so often, on average. They then use nearly all."""
 _CACHE_STREAM = 2**31
 """Keeps the random numbers of cached copies apart from those of steps."""
 
@@ -65,12 +67,12 @@ def batches(dataset: Dataset, config: Config) -> Generator[Batch, None, None]:
         >>> batch.images.shape, batch.targets.boxes.shape
         ((8, 128, 128, 3), (8, 8, 4))
     """
-    chosen = with_classes(dataset, config.data.classes)
+    chosen = classes_in_use(dataset, config.data)
     notes: list[str] = []
     usable = training_subset(chosen[: config.data.max_train_images], config.data, notes)
     for note in notes:
         logger.info("%s", note)
-    return Pipeline(usable, resolve(config, usable)).batches()
+    return Pipeline(usable, resolve_for(config, usable)).batches()
 
 
 class Place(NamedTuple):
@@ -82,18 +84,12 @@ class Place(NamedTuple):
     width: int
 
 
-class Piece(NamedTuple):
-    """An augmented image or a crop of one, with its features if they are cached."""
-
-    example: Example
-    features: Features | None = None
-
-
 class Pipeline:
     """The batches of a run. With an `extractor`, their images come with cached features.
 
     Attributes:
         plan: The images and the padded shape of each step.
+        room: The memory that is left for cached features.
     """
 
     def __init__(self, dataset: Dataset, config: Config, extractor: FeatureExtractor | None = None) -> None:
@@ -103,17 +99,23 @@ class Pipeline:
         )
         self._config, self._tile, self._seed = config.data, config.decode.tile, config.seed
         self._read = _Reader(dataset)
-        self._cache = None
+        self.room, self._cache = Room(config.data.cache_gib), None
         if extractor and config.data.cached_views:
-            self._cache = _FeatureCache(extractor, self._fixed_copy, len(dataset), config.data.cache_gib)
+            self._cache = FeatureCache(
+                extractor, self._fixed_copy, len(dataset), config.data.cached_views, self.room
+            )
+        self._has_pixels = not (self._cache and self._cache.extractor.replaces_pixels)
 
-    @property
-    def filling_steps(self) -> int:
-        """After so many steps, the random draws have about filled the feature cache. It is 0 without one."""
-        if self._cache is None:
-            return 0
+    def copies_to_fill(self, steps: int, *, host_count: int = 1) -> int:
+        """How many copies `fill_cache` should compute ahead of so many steps: all, or for a trial none."""
         pieces = self.plan.batch_size * (1 + (MOSAIC_PIECES - 1) * self._config.augment.mosaic_probability)
-        return round(-math.log(1 - FILLED) * len(self.plan.dataset) * self._config.cached_views / pieces)
+        copies = self._cache.missing if self._cache else 0
+        return copies if steps * pieces / host_count >= USES_TO_FILL * copies else 0
+
+    def fill_cache(self) -> Generator[int, None, None]:
+        """Compute the copies' features while there is room, and yield how many each part of the work adds."""
+        if self._cache:
+            yield from self._cache.fill(workers=worker_count(self._config))
 
     def largest_batch(self) -> Batch:
         """The shapes and dtypes of the global batch with the most pixels."""
@@ -142,7 +144,7 @@ class Pipeline:
         batch = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._abstract_batch(len(rows), shape))
         batch.indices[:] = indices[rows]
         pixels, features = batch.images if self._cache else (batch.images, None)
-        if self.plan.canvas:
+        if self.plan.canvas and self._has_pixels:
             pixels[:] = augment.BLANK
         allows_mosaic = step < self._config.augment.mosaic_until * total_steps
 
@@ -150,8 +152,9 @@ class Pipeline:
             rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(step, row)))
             for index, place in self._layout(int(indices[row]), shape, rng, allows_mosaic=allows_mosaic):
                 example, cells = self._piece(index, (place.height, place.width), rng)
-                example = augment.recoloured(example, self._config.augment, rng)
-                _paste(example.image, pixels[slot], place.top, place.left)
+                if self._has_pixels:
+                    example = augment.recoloured(example, self._config.augment, rng)
+                    _paste(example.image, pixels[slot], place.top, place.left)
                 if cells is not None:
                     _paste(cells, features[slot], place.top // CELL, place.left // CELL)  # type: ignore[index]
                 _add_boxes(example, batch, slot, place)
@@ -197,7 +200,9 @@ class Pipeline:
         rng = np.random.default_rng(
             np.random.SeedSequence(self._seed, spawn_key=(_CACHE_STREAM, index, number))
         )
-        return self._copy(index, rng, functools.partial(cached_sides, canvas=self.plan.canvas))
+        longest = max(self._config.cached_side, self.plan.canvas)
+        copy = self._copy(index, rng, functools.partial(cached_sides, longest=longest))
+        return copy if self._has_pixels else augment.recoloured(copy, self._config.augment, rng)
 
     def _copy(
         self, index: int, rng: np.random.Generator, kept_sides: Callable[[Shape], np.ndarray]
@@ -260,36 +265,3 @@ class _Reader:
         black = np.zeros((sample.height, sample.width, 3), np.uint8)
         no_targets = np.ones_like(sample.crowd)
         return dataclasses.replace(sample, read_image=lambda: black, crowd=no_targets)
-
-
-class _FeatureCache:
-    """`cache[index, number]` is that fixed copy of an image, with its features, whether it is kept or not."""
-
-    def __init__(
-        self, extractor: FeatureExtractor, fixed_copy: Callable[[int, int], Example], images: int, gib: float
-    ) -> None:
-        self.extractor, self._fixed_copy, self._images = extractor, fixed_copy, range(images)
-        self._kept: dict[tuple[int, int], Piece] = {}
-        self._room, self._lock = gib * 2**30, threading.Lock()
-
-    def __getitem__(self, key: tuple[int, int]) -> Piece:
-        return self._kept.get(key) or self._compute(*key)
-
-    def _compute(self, index: int, number: int) -> Piece:
-        """While there is room, the neighbouring images fill the extractor's batch."""
-        count = self.extractor.batch_size if self._room >= 0 else 1
-        neighbours = self._images[index - index % count :][:count]
-        examples = [self._fixed_copy(other, number) for other in neighbours]
-        features = self.extractor([example.image for example in examples])
-        with self._lock:
-            for other, example, own in zip(neighbours, examples, features, strict=True):
-                self._keep((other, number), example, own)
-        return Piece(examples[index % count], features[index % count])
-
-    def _keep(self, key: tuple[int, int], example: Example, features: Features) -> None:
-        size = 0 if key in self._kept else example.image.nbytes + features.nbytes
-        if 0 <= self._room < size:
-            logger.warning("The feature cache is full, which slows training. Raise --data.cache-gib.")
-        self._room -= size
-        if self._room >= 0:
-            self._kept[key] = Piece(example, features)

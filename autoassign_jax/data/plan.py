@@ -22,8 +22,6 @@ TRANSFORM_ROOM = 4
 """A transform of the user's may paste objects in, so images get this many times the slots for boxes."""
 SIDE_MULTIPLE = 128
 """A cached copy's sides are multiples of this, since each size costs a compilation of the backbone."""
-CACHED_SIDE = 640
-"""The longest side of a cached copy, unless the canvas is larger. Attention costs more beyond it."""
 MIN_SAVED_FRACTION, MIN_SAVED_IMAGES = 0.02, 8
 """Each shape costs a compilation, so it must save this share of the pixels, and so many images' worth."""
 
@@ -87,9 +85,9 @@ def canvas_side(config: DataConfig, tile: int | None) -> int:
     return config.canvas or (side + -side % CANVAS_MULTIPLE if is_needed else 0)
 
 
-def cached_sides(sides: ArrayLike, canvas: int) -> Int[np.ndarray, "..."]:
+def cached_sides(sides: ArrayLike, longest: int) -> Int[np.ndarray, "..."]:
     """The sides that an image's cached copy gets, for those of the zoomed image."""
-    multiples = np.round(np.minimum(sides, max(CACHED_SIDE, canvas)) / SIDE_MULTIPLE).astype(int)
+    multiples = np.round(np.minimum(sides, longest) / SIDE_MULTIPLE).astype(int)
     return SIDE_MULTIPLE * np.maximum(multiples, 1)
 
 

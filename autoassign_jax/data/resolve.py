@@ -4,6 +4,7 @@ Each rule sees the config as the rules before it, and the user's own values, hav
 """
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,8 @@ from autoassign_jax.config.fields import AUTO, auto_fields, without_auto
 from autoassign_jax.config.records import with_fields
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.checks import BoxTable, training_subset
-from autoassign_jax.data.dataset import Dataset, areas, has_targets, is_target, with_classes
+from autoassign_jax.data.classes import classes_in_use
+from autoassign_jax.data.dataset import Dataset, areas, has_targets, is_target
 from autoassign_jax.data.plan import cached_sides, canvas_side
 from autoassign_jax.data.resize import scale_in_prediction
 from autoassign_jax.data.symmetry import Symmetry
@@ -40,16 +42,28 @@ FLIP_PROBABILITY = 0.5
 TOKEN_PIXELS = 16 * 16
 """Work and memory are counted in tokens, which are cells of the network's input."""
 DETECTIONS_PER_OBJECT, CANDIDATES_PER_DETECTION = 1.5, 5
-STEPS, STEPS_SET_TOKENS = 1100, 300_000
-"""The steps for a set of up to so many tokens. A larger set gets more, by the square root of its size."""
-VIEW_TOKENS_PER_STEP, MAX_VIEWS = 400, 16
+STEPS, USUAL_SET_TOKENS = 700, (100_000, 300_000)
+"""The steps for a set of so many tokens. A larger set gets more, and a smaller one fewer."""
+LARGE_SET_POWER, SMALL_SET_POWER = 0.5, 0.35
+"""Beyond those sizes, the steps follow these powers of the size."""
+SECOND_ROUND = 0.5
+"""The share of those steps that a run gets which starts from a trained detector."""
+ACCELERATOR_BATCH, ACCELERATOR_STEPS = 8, 2
+"""On a GPU or TPU, a batch has at least so many images, and a run so many times the steps."""
+MIN_STEPS, STEP_MULTIPLE = 100, 20
+VIEW_TOKENS_PER_CROP, MAX_VIEWS = 170, 16
+"""So many tokens get their features computed for each crop that the run trains on."""
+EVALUATIONS, EVALUATION_SHARE = 4, 0.25
+"""A run evaluates less often if that would compute features anew for over this share of its own tokens."""
+TILE_OVERHEAD = 2.0
+"""Tiles overlap, and the image is also seen whole, so prediction takes about so many times its tokens."""
 CACHE_FILL = 0.9
 """The share of the cache that is planned for. The zooms of the views are random, and so is their size."""
 
 _FLIP = "data.augment.flip_probability"
 _TURNS = "data.augment.vertical_flip_probability", "data.augment.quarter_turn_probability"
 _SIDES = "data.resize.short_side", "data.resize.long_side"
-_CACHED_VIEWS = "data.cached_views"
+CHOSEN_FOR_BACKBONE = _CACHED_VIEWS, _EVALUATIONS = "data.cached_views", "runtime.evaluations"
 
 
 class _Choice(NamedTuple):
@@ -61,8 +75,8 @@ def resolve(config: Config, dataset: Dataset) -> Config:
     """The config with the values that `train` would choose for its "auto" fields on this training set.
 
     Each choice is logged with its reason. The two sides and the tile are chosen together: if a side is given,
-    the other two get their defaults. `data.cached_views` alone stays "auto", since it depends on the
-    width of the backbone, which `train` knows once it has the weights.
+    the other two get their defaults. Only `data.cached_views` and `runtime.evaluations` stay "auto", since
+    they depend on the size of the backbone's features, which `train` knows once it has the weights.
 
     Args:
         config: Any config. The fields that have a value keep it.
@@ -74,11 +88,16 @@ def resolve(config: Config, dataset: Dataset) -> Config:
     Example:
         >>> config = resolve(load_config("finetune_auto"), generate_scenes(8, seed=0))
         >>> config.model.strides, config.schedule.steps
-        ((8, 16, 32), 1100)
+        ((8, 16, 32), 200)
     """
     require(isinstance(config, Config), f"resolve takes a whole Config, not a {type(config).__name__}.")
     require(isinstance(dataset, Dataset), f"resolve takes a Dataset, not a {type(dataset).__name__}.")
-    undecided = set(open_fields(config)) - {_CACHED_VIEWS}
+    return resolve_for(config, classes_in_use(dataset, config.data))
+
+
+def resolve_for(config: Config, dataset: Dataset) -> Config:
+    """`resolve`, for a training set that has the config's classes already."""
+    undecided = set(open_fields(config)) - set(CHOSEN_FOR_BACKBONE)
     if not undecided:
         return config
     if not undecided.issuperset(_SIDES):  # the sides and the tiles only make sense together
@@ -92,43 +111,59 @@ def resolve(config: Config, dataset: Dataset) -> Config:
             resolved = with_fields(resolved, values)
             made.append(choice._replace(values=values))
 
+    is_accelerated = "batch_size" in undecided and _has_accelerator()
     if "batch_size" in undecided:
         apply(_batch_size(resolved))
     train = _training_images(dataset, config)
     if has_targets(train):  # the checks refuse any other set, and say why
         profile = _Profile.of(train)
-        for rule in (_tiles, _size, _crop, _strides, _detections, _steps):
+        steps = functools.partial(_steps, is_accelerated=is_accelerated)
+        for rule in (_tiles, _size, _crop, _strides, _detections, steps):
             for choice in rule(resolved, profile):
                 apply(choice)
         for choice in (*_points_for_tiny_boxes(resolved, train, undecided), *_mirrors(train, undecided)):
             apply(choice)
     _log("this data set", made)
-    return with_fields(resolved, {_CACHED_VIEWS: config.data.cached_views})
+    return with_fields(
+        resolved, {_CACHED_VIEWS: config.data.cached_views, _EVALUATIONS: config.runtime.evaluations}
+    )
 
 
-def resolve_cache(config: Config, train: Dataset, feature_bytes: int) -> Config:
-    """Choose `data.cached_views`, for a backbone whose frozen features take so many bytes a token."""
-    is_open, config = config.data.cached_views == AUTO, without_auto(config)
-    if not (is_open and feature_bytes):
-        return config
-    sizes = np.array([(sample.height, sample.width) for sample in train])
-    seen, crop = sizes * _scales(config, sizes)[:, None], canvas_side(config.data, config.decode.tile)
-    zooms = np.geomspace(*config.data.augment.scale_range, 9)
-    tokens = np.mean([cached_sides(seen * zoom, crop).prod(axis=1).sum() for zoom in zooms]) / TOKEN_PIXELS
-    gib = tokens * (feature_bytes + 3 * TOKEN_PIXELS) / 2**30
-
+def resolve_cache(config: Config, train: Dataset, val: Dataset, token_bytes: int) -> Config:
+    """Choose the `CHOSEN_FOR_BACKBONE`, for one whose cached features take so many bytes a token."""
+    undecided, config = auto_fields(config), without_auto(config)
     schedule, steps_per_epoch = config.schedule, math.ceil(len(train) / config.batch_size)
-    steps = schedule.steps or schedule.within_limits(schedule.epochs * steps_per_epoch)
-    wanted = round(VIEW_TOKENS_PER_STEP * steps / tokens)
-    views = min(max(wanted, 1), MAX_VIEWS, int(CACHE_FILL * config.data.cache_gib / gib))
-    if views:
-        reason = (
-            f"A frozen DINOv2 keeps its features for so many copies of each image: {views * gib:.1f} GiB."
+    crops = config.batch_size * (schedule.steps or schedule.within_limits(schedule.epochs * steps_per_epoch))
+    side = canvas_side(config.data, config.decode.tile) or config.data.resize.long_side
+    seen, longest = _seen_sizes(config, train), max(side, config.data.cached_side)
+    zooms = np.geomspace(*config.data.augment.scale_range, 9)
+    view = np.mean([cached_sides(seen * zoom, longest).prod(axis=1).sum() for zoom in zooms]) / TOKEN_PIXELS
+    room = config.data.cache_gib * 2**30 / token_bytes if token_bytes else 0
+
+    choices, views = [], config.data.cached_views * bool(token_bytes)
+    if _CACHED_VIEWS in undecided and token_bytes:
+        wanted = round(VIEW_TOKENS_PER_CROP * crops / view)
+        views, gib = min(max(wanted, 1), MAX_VIEWS, int(CACHE_FILL * room / view)), view * token_bytes / 2**30
+        kept = (
+            f"The frozen backbone keeps its features for so many copies of each image: {views * gib:.1f} GiB."
         )
-    else:
-        reason = f"The features would take {gib:.1f} GiB, too much for --data.cache-gib, so none are kept."
-    _log("this backbone", [_Choice({_CACHED_VIEWS: views}, reason)])
-    return with_fields(config, {_CACHED_VIEWS: views})
+        too_large = f"The features would take {gib:.1f} GiB, too much for --data.cache-gib, so none are kept."
+        choices.append(_Choice({_CACHED_VIEWS: views}, kept if views else too_large))
+    if _EVALUATIONS in undecided:
+        tokens = _seen_sizes(config, val).prod(axis=1).sum() / TOKEN_PIXELS
+        tokens *= TILE_OVERHEAD if config.decode.tile else 1
+        anew = tokens - max(room - views * view, 0) * bool(views)
+        trained = views * view or crops * side**2 / TOKEN_PIXELS
+        count = min(EVALUATIONS, 1 + int(EVALUATION_SHARE * trained / anew)) if anew > 0 else EVALUATIONS
+        reason = "They give the report its AP curve." if count == EVALUATIONS else "More would take long."
+        choices.append(_Choice({_EVALUATIONS: count}, reason))
+    _log("this backbone", choices)
+    return with_fields(config, {name: value for values, _ in choices for name, value in values.items()})
+
+
+def _seen_sizes(config: Config, dataset: Dataset) -> Float[np.ndarray, "images 2"]:
+    sizes = np.array([(sample.height, sample.width) for sample in dataset])
+    return sizes * _scales(config, sizes)[:, None]
 
 
 def open_fields(config: Config) -> list[str]:
@@ -140,7 +175,7 @@ def open_fields(config: Config) -> list[str]:
 
 
 def _training_images(dataset: Dataset, config: Config) -> Dataset:
-    first = with_classes(dataset, config.data.classes)[: config.data.max_train_images]
+    first = dataset[: config.data.max_train_images]
     try:
         return training_subset(first, config.data, [])
     except InputError:  # it would leave no image, so there is nothing to choose from
@@ -172,12 +207,20 @@ class _Profile:
         return float(np.quantile(values, share, weights=self.weights, method="inverted_cdf"))
 
 
-def _batch_size(config: Config) -> _Choice:
-    import jax  # check-data does without it, and so takes no accelerator's memory
+def _has_accelerator() -> bool:
+    import jax  # check-data gives the batch size, so it does without, and takes no accelerator's memory
 
-    devices = jax.device_count()
-    size = devices * math.ceil(config.min_images_per_step / devices)
-    return _Choice({"batch_size": size}, "It is the least that gives each device its share of a batch.")
+    return jax.default_backend() != "cpu"
+
+
+def _batch_size(config: Config) -> _Choice:
+    import jax
+
+    devices, least = jax.device_count(), config.min_images_per_step
+    if _has_accelerator():
+        least = max(least, ACCELERATOR_BATCH)
+    size = devices * math.ceil(least / devices)
+    return _Choice({"batch_size": size}, "It is the least that gives each device enough work.")
 
 
 def _tiles(config: Config, profile: _Profile) -> Iterator[_Choice]:
@@ -234,10 +277,12 @@ def _detections(config: Config, profile: _Profile) -> Iterator[_Choice]:
     yield _Choice(values, f"The fullest training image has {most:,} objects.")
 
 
-def _steps(config: Config, profile: _Profile) -> Iterator[_Choice]:
+def _steps(config: Config, profile: _Profile, *, is_accelerated: bool) -> Iterator[_Choice]:
     pixels = (profile.image_sizes.prod(axis=1) * _scales(config, profile.image_sizes) ** 2).sum()
-    steps = 100 * round(STEPS * math.sqrt(max(pixels / TOKEN_PIXELS / STEPS_SET_TOKENS, 1)) / 100)
-    steps = config.schedule.within_limits(steps)
+    few, many = (pixels / TOKEN_PIXELS / tokens for tokens in USUAL_SET_TOKENS)
+    steps = STEPS * min(few, 1) ** SMALL_SET_POWER * max(many, 1) ** LARGE_SET_POWER
+    steps *= (SECOND_ROUND if config.init_from else 1) * (ACCELERATOR_STEPS if is_accelerated else 1)
+    steps = config.schedule.within_limits(max(STEP_MULTIPLE * round(steps / STEP_MULTIPLE), MIN_STEPS))
     side = canvas_side(config.data, config.decode.tile) or config.data.resize.long_side
     epochs = steps * config.batch_size * side**2 / pixels
     yield _Choice({"schedule.steps": steps}, f"That is about {epochs:.1f} epochs.")

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.evaluation.matching import BACKGROUND_IOU, MATCH_IOU, Boxes, Matches, match
+from autoassign_jax.evaluation.tightness import Tightness, tightness_of
 from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE
 from autoassign_jax.structures import Prediction
 
@@ -70,7 +71,7 @@ class Suspect(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Analysis:
-    """The errors at IoU 0.5. All but `ap_lost` concern the detections that score `min_score` or more."""
+    """The errors at IoU 0.5. The counts and the suspects concern the detections from `min_score` up."""
 
     min_score: float
     best_min_score: float
@@ -79,6 +80,8 @@ class Analysis:
     per_image: Counts
     confusion: Confusion
     suspects: list[Suspect]
+    tightness: Tightness
+    loosest: list[Suspect]
 
     def as_record(self, class_names: Sequence[str], dataset: Dataset) -> dict[str, Any]:
         """Plain values, with names for labels and images. docs/evaluation.md has the keys."""
@@ -95,6 +98,7 @@ class Analysis:
             "min_score": self.min_score,
             "best_min_score": self.best_min_score,
             "ap50_lost": self.ap_lost,
+            "loose_boxes": self.tightness.as_record(),
             "precision": by_name(self.per_class.precision()),
             "recall": by_name(self.per_class.recall()),
             "confusion": [
@@ -114,8 +118,10 @@ class Analysis:
         }
 
 
-def analyse(dataset: Dataset, predictions: Sequence[Prediction], min_score: float | None) -> Analysis:
-    """Without `min_score`, the threshold is the one of the highest F1."""
+def analyse(
+    dataset: Dataset, predictions: Sequence[Prediction], min_score: float | None, *, gap: float
+) -> Analysis:
+    """Without `min_score`, the threshold is the one of the highest F1. `gap` is AP50 less the AP."""
     matches = match(dataset, predictions)
     errors = _classify(matches)
     best = _best_min_score(matches)
@@ -131,6 +137,7 @@ def analyse(dataset: Dataset, predictions: Sequence[Prediction], min_score: floa
 
     classes = len(dataset.class_names)
     suspects = _contradicted_labels(matches, errors, threshold) + _boxes_on_nothing(matches, threshold)
+    tightness = tightness_of(dataset, matches, gap)
     return Analysis(
         min_score=threshold,
         best_min_score=best,
@@ -139,6 +146,8 @@ def analyse(dataset: Dataset, predictions: Sequence[Prediction], min_score: floa
         per_image=counts(matches.detections.images, matches.objects.images, len(dataset)),
         confusion=_confusion(matches, is_shown),
         suspects=sorted(suspects, key=lambda suspect: -suspect.evidence)[:_MOST_SUSPECTS],
+        tightness=tightness,
+        loosest=[_misplaced(matches, *pair) for pair in tightness.loosest],
     )
 
 
@@ -299,6 +308,12 @@ def _boxes_on_nothing(matches: Matches, min_score: float) -> list[Suspect]:
         for row in np.argsort(-evidence, kind="stable")[:_MOST_SUSPECTS].tolist()
         if evidence[row] >= min_score
     ]
+
+
+def _misplaced(matches: Matches, detection: int, target: int) -> Suspect:
+    image, score = int(matches.objects.images[target]), float(matches.scores[detection])
+    boxes = _box_at(matches.objects, target), _box_at(matches.detections, detection)
+    return Suspect("misplaced box", image, score, *boxes, score)
 
 
 def _box_at(boxes: Boxes, row: int) -> LabelledBox:

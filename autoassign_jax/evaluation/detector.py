@@ -1,10 +1,12 @@
 """A detector on a whole data set: its predictions, over all of this host's devices, and their metrics."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
+from autoassign_jax.data.classes import renamed
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.resize import batch_shape, resized_size
 from autoassign_jax.errors import InputError, require
@@ -13,8 +15,11 @@ from autoassign_jax.evaluation.metrics import COCO_CAP, Evaluation, cap_for, obj
 from autoassign_jax.inference.detector import Detector
 from autoassign_jax.inference.predictor import Predictor
 from autoassign_jax.inference.selection import checked_min_score, no_detections, selected
+from autoassign_jax.models.features import KeptFeatures
 from autoassign_jax.progress import progress_bar
 from autoassign_jax.structures import Prediction
+
+logger = logging.getLogger(__name__)
 
 READERS = 2
 """The threads that decode images while the network runs."""
@@ -33,7 +38,8 @@ def evaluate(
 ) -> Evaluation:
     """COCO's mean average precision (mAP) and recall of a detector on a data set.
 
-    Classes are matched by name. The detections are those of `detector.predict`.
+    Classes are matched by name, after any `data.rename` of the detector's training. The detections are
+    those of `detector.predict`.
 
     Args:
         detector: The trained model.
@@ -62,11 +68,30 @@ def evaluate(
         "Detector(model, class_names, resize=config.data.resize), or use Detector.load(path).",
     )
     require(len(dataset), "The data set to evaluate on has no images.")
+    dataset = renamed_as_in_training(dataset, [detector])
     labels = labels_by_name(detector.class_names, detector.category_ids, dataset)
     evaluation, unreadable = predict_and_score(detector, dataset, labels, min_score=min_score, tile=tile)
     if unreadable:
         raise InputError(f"{unreadable_note(dataset, unreadable)} Restore them, or leave them out.")
     return evaluation
+
+
+def renamed_as_in_training(dataset: Dataset, detectors: Iterable[Detector]) -> Dataset:
+    """`dataset` after the renaming that the detectors were trained with, as far as it has those classes."""
+    renamings = set()
+    for detector in detectors:
+        names = detector.training.config.get("data", {}).get("rename", ()) if detector.training else ()
+        pairs = zip(names[::2], names[1::2], strict=True)
+        renamings.add(tuple(sorted(pair for pair in pairs if pair[0] in dataset.class_names)))
+    require(
+        len(renamings) <= 1,
+        "These models were trained with different --data.rename, so their classes cannot be set side by "
+        "side. Evaluate them one at a time.",
+    )
+    own = renamings.pop() if renamings else ()
+    if own:
+        logger.info("As in training, %s.", ", ".join(f"{old!r} counts as {new!r}" for old, new in own))
+    return renamed(dataset, [name for pair in own for name in pair])
 
 
 def predict_and_score(
@@ -90,7 +115,12 @@ def predict_and_score(
 
 
 def predictor_for(
-    detector: Detector, dataset: Dataset, *, tile: int | None = None, max_detections: int | None = None
+    detector: Detector,
+    dataset: Dataset,
+    *,
+    tile: int | None = None,
+    max_detections: int | None = None,
+    features: KeptFeatures | None = None,
 ) -> Predictor:
     """COCO's benchmark gives each image a fixed number of detections. That holds unless the data is dense."""
     is_dense = object_counts(dataset).max(initial=0) > min(COCO_CAP, detector.decode.max_detections)
@@ -101,6 +131,7 @@ def predictor_for(
         is_capped=not is_dense,
         tile=tile,
         max_detections=max_detections,
+        features=features,
     )
 
 
@@ -111,6 +142,7 @@ def predict_dataset(
     *,
     tile: int | None = None,
     max_detections: int | None = None,
+    features: KeptFeatures | None = None,
     workers: int = READERS,
     shows_progress: bool = True,
 ) -> Predicted:
@@ -121,7 +153,7 @@ def predict_dataset(
         return batch_shape(resized_size(sample.height, sample.width, detector.resize), detector.resize)
 
     order = sorted(range(len(dataset)) if places is None else places, key=shape_of)  # for full batches
-    predictor = predictor_for(detector, dataset, tile=tile, max_detections=max_detections)
+    predictor = predictor_for(detector, dataset, tile=tile, max_detections=max_detections, features=features)
     predictions, unreadable = [no_detections()] * len(dataset), {}
     with progress_bar("Predicting", len(order), shown=shows_progress) as update:
         for place, outcome in predictor.each(order, lambda place: dataset[place].image, workers=workers):

@@ -64,6 +64,7 @@ class Matches(NamedTuple):
     detections: Boxes
     scores: Float[np.ndarray, " detections"]
     pairs: Pairs
+    hits: Pairs
     is_hit: Bool[np.ndarray, " detections"]
     is_excused: Bool[np.ndarray, " detections"]
     """It lies in a crowd of its class, or only some objects of its class are labelled there."""
@@ -88,7 +89,7 @@ def match(dataset: Dataset, predictions: Sequence[Prediction]) -> Matches:
     found_at = np.full(len(objects.labels), -np.inf)
     found_at[hits.objects] = scores[hits.detections]
     is_excused = np.concatenate(list(map(_is_excused, dataset, predictions)))
-    return Matches(objects, detections, scores, pairs, is_hit, is_excused, found_at)
+    return Matches(objects, detections, scores, pairs, hits, is_hit, is_excused, found_at)
 
 
 def overlaps(found: Corners, truth: Corners, min_iou: float) -> tuple[np.ndarray, ...]:

@@ -55,8 +55,8 @@ def score(
     _check(dataset, predictions)
     cap = max_detections or cap_for(dataset, predictions)
     truth, found = what_counts(dataset, predictions, cap)
-    analysis = analyse(truth, found, min_score)
     figures = coco_figures(truth, found, cap)
+    analysis = analyse(truth, found, min_score, gap=figures.metrics["AP50"] - figures.metrics["AP"])
     names = _distinct_names(dataset)
     class_aps = [ap if ap >= 0 else None for ap in figures.ap_per_class.tolist()]
     return Evaluation(

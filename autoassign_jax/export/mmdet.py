@@ -47,8 +47,9 @@ def _require_expressible(config: ModelConfig, decode: DecodeConfig) -> None:
     backbone = config.backbone
     obstacles = {
         "a head without objectness": not config.objectness,
+        'norm="layer"': config.norm == "layer",
         f"the strides {config.strides}": not is_plain_pyramid(config.strides),
-        f"points with an offset of {config.point_offset:g}, as DW has them": config.point_offset != 0,
+        f"points with an offset of {config.point_offset:g}": config.point_offset != 0,
         'decode.threshold_on="score"': decode.threshold_on == "score",
         'center_prior="none"': config.center_prior == "none",
         f"GroupNorm with {config.norm_groups} groups in a backbone of width {backbone.width}": (

@@ -21,6 +21,7 @@ from autoassign_jax.data.resize import Shape, batch_shape, pad_batch, resize_ima
 from autoassign_jax.guard import Options, guard
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.decode import decode
+from autoassign_jax.models.features import KeptFeatures
 from autoassign_jax.ops.compiler import one_at_a_time
 from autoassign_jax.structures import Detections, HeadOutputs, Prediction
 
@@ -81,17 +82,18 @@ class Network:
         devices: Sequence[jax.Device],
         batch_size: int | None,
         keeps_from: float,
+        features: KeptFeatures | None = None,
     ) -> None:
         self.batch_size = batch_size or len(devices) * images_per_device()
-        self._resize, self._keeps_from = resize, keeps_from
+        self._resize, self._keeps_from, self._features = resize, keeps_from, features
         self._config = config = dataclasses.replace(config, tile=None)  # a new side then needs no compilation
         self._mesh = Mesh(np.array(devices), (_AXIS,))
         graph, weights = nnx.split(model)
         self._weights = _replicated(weights, self._mesh)
 
-        def detect(shared: _Shared, images: Any, sizes: Array) -> _Decoded:
+        def detect(shared: _Shared, images: Any, sizes: Any) -> _Decoded:
             # The mesh is the one that the images are on, so the guard can move the call by moving them.
-            detections, needed, outputs = _detect(shared, images, sizes, graph, config, images.sharding.mesh)
+            detections, needed, outputs = _detect(shared, images, sizes, graph, config, sizes.sharding.mesh)
             return _Decoded(jax.device_get(detections), jax.device_get(needed), outputs)
 
         self._detect = guard(detect, _REMEDIES)
@@ -118,7 +120,8 @@ class Network:
         devices = self._mesh.size
         rows = devices if len(inputs) <= devices else self.batch_size  # one photo is not padded to eight
         images, sizes = pad_batch([resized for _, resized in inputs], shape, rows)
-        placed = jax.device_put((images, sizes), NamedSharding(self._mesh, PartitionSpec(_AXIS)))
+        seen = self._features(images, sizes) if self._features else images
+        placed = jax.device_put((seen, sizes), NamedSharding(self._mesh, PartitionSpec(_AXIS)))
         detections, needed, outputs = self._detect(shared, *placed)
         detections, needed = jax.device_get((detections, needed))
         for row, (image, resized) in enumerate(inputs):

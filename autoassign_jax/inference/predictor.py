@@ -22,6 +22,7 @@ from autoassign_jax.inference.network import Input, Network
 from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE, selected, wanted_classes
 from autoassign_jax.inference.tiles import Windows, merge_tiles, tile_windows
 from autoassign_jax.inference.zoom import Joiner, Zoom, zoom_in, zooms_for
+from autoassign_jax.models.features import KeptFeatures
 from autoassign_jax.structures import Prediction
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class Predictor:
         classes, tile, max_detections: As for `Detector.predict`.
         devices: The local devices to use. By default, the first.
         batch_size: The most images in a call of the network. By default, what suits the devices.
+        features: Keeps what the detector's frozen backbone gives, for images that come again.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Predictor:
         max_detections: int | None = None,
         devices: Sequence[jax.Device] | None = None,
         batch_size: int | None = None,
+        features: KeptFeatures | None = None,
     ) -> None:
         self.wanted = wanted_classes(detector.class_names, classes)
         self._resize, self._training, self._limit = detector.resize, detector.training, max_detections
@@ -87,6 +90,7 @@ class Predictor:
             devices=devices or jax.local_devices()[:1],
             batch_size=batch_size,
             keeps_from=math.inf if is_capped else min(thresholds),
+            features=features,
         )
 
     def each(

@@ -98,6 +98,7 @@ def _from_shapes(state: Tensors, path: Path, fallback: ModelConfig) -> ModelConf
         ),
         channels=channels,
         tower_depth=len(layers) or 1,
+        norm="group",
         norm_groups=math.gcd(fallback.norm_groups, channels),
         center_prior="per_class",
         objectness=True,

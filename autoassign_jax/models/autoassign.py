@@ -11,7 +11,8 @@ from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.errors import require
 from autoassign_jax.geometry import Grid
 from autoassign_jax.models.backbone import build_backbone
-from autoassign_jax.models.dinov2 import FeatureExtractor
+from autoassign_jax.models.dinov2 import Dinov2
+from autoassign_jax.models.features import FeatureExtractor
 from autoassign_jax.models.fpn import FPN
 from autoassign_jax.models.head import Head
 from autoassign_jax.ops.compiler import matmul_precision
@@ -113,4 +114,6 @@ class AutoAssign(nnx.Module):
 
     def feature_extractor(self) -> FeatureExtractor | None:
         """What computes the backbone's frozen features for a cache, or None if it has no such features."""
-        return self.interface.feature_extractor(self.backbone, self.normalize)
+        if isinstance(self.backbone, Dinov2) and self.backbone.feature_widths:
+            return FeatureExtractor(self.backbone, self.normalize)
+        return None

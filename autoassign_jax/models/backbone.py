@@ -11,7 +11,7 @@ from flax import nnx
 from autoassign_jax.config.model import STRIDES, BackboneSpec, ModelConfig, PixelStatistics
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.geometry import fit_strides
-from autoassign_jax.models.dinov2 import Dinov2, FeatureExtractor
+from autoassign_jax.models.dinov2 import Dinov2
 from autoassign_jax.models.resnet import ResNet
 from autoassign_jax.ops.layers import Map
 
@@ -40,8 +40,6 @@ class BackboneInterface:
     run: Callable[..., Sequence[Map]]
     """`run(module, normalised images, remat=...)` gives a map for each stride."""
     freeze_pretrained: Callable[..., None] = _nothing
-    feature_extractor: Callable[..., FeatureExtractor | None] = _nothing
-    """`feature_extractor(module, normalize)` gives what computes frozen features for a cache, if any."""
 
 
 def build_backbone(
@@ -59,7 +57,6 @@ def build_backbone(
             pixels=config.backbone.pixels,
             run=Dinov2.__call__,
             freeze_pretrained=Dinov2.freeze_pretrained,
-            feature_extractor=Dinov2.feature_extractor,
         )
     resnet = ResNet(config, rngs=rngs)
     return resnet, BackboneInterface(

@@ -10,7 +10,7 @@ from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.errors import require
 from autoassign_jax.geometry import Grid, fit_strides
-from autoassign_jax.models.layers import conv, group_norm
+from autoassign_jax.models.layers import conv, head_norm
 from autoassign_jax.ops.compiler import recomputed
 from autoassign_jax.ops.conv import on_levels
 from autoassign_jax.ops.initializers import full, normal
@@ -27,11 +27,11 @@ def _conv(outputs: int, config: ModelConfig, rngs: nnx.Rngs, *, bias: float = 0.
 
 
 class TowerLayer(nnx.Module):
-    """A 3x3 convolution, GroupNorm and ReLU, on every level."""
+    """A 3x3 convolution, a norm and ReLU, on every level."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         self.conv = _conv(config.channels, config, rngs)
-        self.norm = group_norm(config.channels, config)
+        self.norm = head_norm(config.channels, config)
 
     def __call__(self, levels: Sequence[Map]) -> list[Map]:
         (convolved,) = on_levels([self.conv], levels)

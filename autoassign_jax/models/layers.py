@@ -59,6 +59,27 @@ def group_norm(channels: int, config: ModelConfig) -> nnx.GroupNorm:
     )
 
 
+def layer_norm(channels: int, config: ModelConfig, *, epsilon: float) -> nnx.LayerNorm:
+    """Layer norm (Ba et al., 2016), over the channels of each point."""
+    return nnx.LayerNorm(
+        channels,
+        epsilon=epsilon,
+        dtype=config.dtype,
+        scale_init=constant(1),
+        bias_init=constant(0),
+        scale_metadata={"tag": NO_DECAY},
+        bias_metadata={"tag": NO_DECAY},
+        rngs=single_key(None),
+    )
+
+
+def head_norm(channels: int, config: ModelConfig) -> nnx.GroupNorm | nnx.LayerNorm:
+    """The norm of the layers that follow the backbone, as `config.norm` says."""
+    if config.norm == "layer":
+        return layer_norm(channels, config, epsilon=config.norm_epsilon)
+    return group_norm(channels, config)
+
+
 class FrozenBatchNorm(nnx.Module):
     """Batch norm with fixed statistics, scale and bias. Flax's would thaw at a call of `model.train()`."""
 

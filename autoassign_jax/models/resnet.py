@@ -54,6 +54,15 @@ class Block(nnx.Module):
         return relu(self.layers[-1](x) + shortcut)
 
 
+def output_channels(config: ModelConfig, stages: int) -> dict[int, int]:
+    """By stride, the channels of the maps that a ResNet of so many stages gives."""
+    backbone = config.resolved().backbone
+    assert backbone.width
+    width = backbone.width * (BOTTLENECK_EXPANSION if backbone.depth in BOTTLENECK_DEPTHS else 1)
+    first = 0 if config.strides[0] == STAGE_STRIDES[0] else 1
+    return {STAGE_STRIDES[index]: width << index for index in range(first, stages)}
+
+
 class ResNet(nnx.Module):
     """Maps normalised images to C3, C4 and C5, and to C2 as well for a pyramid that starts at stride 4."""
 
@@ -69,9 +78,8 @@ class ResNet(nnx.Module):
                 blocks.append(Block(channels, width << index, stride, config, rngs=rngs))
                 channels = blocks[-1].outputs
             self.stages.append(blocks)
-        self.first_output = 0 if config.strides[0] == STAGE_STRIDES[0] else 1
-        self.strides = STAGE_STRIDES[self.first_output : stages]
-        self.channels = tuple(blocks[-1].outputs for blocks in self.stages[self.first_output :])
+        outputs = output_channels(config, stages)
+        self.strides, self.channels = tuple(outputs), tuple(outputs.values())
         self.frozen_stages = config.backbone.frozen_stages if config.backbone.has_batch_norm else -1
 
     def __call__(self, x: Map, *, remat: bool = False) -> list[Map]:
@@ -81,7 +89,7 @@ class ResNet(nnx.Module):
             for block in blocks:
                 x = recomputed(block, x) if remat else block(x)
             features.append(x)
-        return features[self.first_output :]
+        return features[-len(self.strides) :]
 
     def freeze_pretrained(self) -> None:
         """Stop training the `frozen_stages`: -1 is none, 0 the stem, 1 the stem and stage 1, and so on."""

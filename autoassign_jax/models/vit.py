@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from autoassign_jax.config.model import HEAD_WIDTH, ModelConfig
-from autoassign_jax.models.layers import NO_DECAY, Frozen
+from autoassign_jax.models.layers import NO_DECAY, Frozen, layer_norm
 from autoassign_jax.ops.compiler import compiled_once, recomputed
 from autoassign_jax.ops.initializers import constant, full, normal, single_key
 from autoassign_jax.ops.layers import Map, attention
@@ -31,19 +31,6 @@ Tokens = Float[Array, "batch tokens width"]
 def linear(inputs: int, outputs: int, config: ModelConfig, rngs: nnx.Rngs) -> nnx.Linear:
     initializers = {"kernel_init": normal(INIT_STD), "bias_init": constant(0)}
     return nnx.Linear(inputs, outputs, dtype=config.dtype, rngs=single_key(rngs.params()), **initializers)  # type: ignore[arg-type]
-
-
-def _layer_norm(width: int, config: ModelConfig) -> nnx.LayerNorm:
-    return nnx.LayerNorm(
-        width,
-        epsilon=NORM_EPSILON,
-        dtype=config.dtype,
-        scale_init=constant(1),
-        bias_init=constant(0),
-        scale_metadata={"tag": NO_DECAY},
-        bias_metadata={"tag": NO_DECAY},
-        rngs=single_key(None),
-    )
 
 
 class Embedding(nnx.Module):
@@ -71,7 +58,9 @@ class TransformerBlock(nnx.Module):
     def __init__(self, width: int, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         self.swiglu = config.backbone.vit.swiglu
         hidden = 8 * math.ceil(MLP_RATIO * width * 2 // 3 / 8) if self.swiglu else MLP_RATIO * width
-        self.attention_norm, self.mlp_norm = _layer_norm(width, config), _layer_norm(width, config)
+        self.attention_norm, self.mlp_norm = (
+            layer_norm(width, config, epsilon=NORM_EPSILON) for _ in range(2)
+        )
         self.qkv, self.mix = linear(width, 3 * width, config, rngs), linear(width, width, config, rngs)
         self.up = linear(width, 2 * hidden if self.swiglu else hidden, config, rngs)
         self.down = linear(hidden, width, config, rngs)
@@ -101,7 +90,7 @@ class ViT(nnx.Module):
         assert count and width
         self.embedding = Embedding(width, config, rngs=rngs)
         self.blocks = nnx.List([TransformerBlock(width, config, rngs=rngs) for _ in range(count)])
-        self.norm = _layer_norm(width, config)
+        self.norm = layer_norm(width, config, epsilon=NORM_EPSILON)
         self.channels = len(TAPS) * width
 
     def __call__(self, x: Map, *, remat: bool = False) -> Map:

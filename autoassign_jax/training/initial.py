@@ -12,8 +12,9 @@ from flax import nnx
 from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.config.records import to_record, with_fields
-from autoassign_jax.config.training import Config
-from autoassign_jax.data.dataset import Dataset, with_classes
+from autoassign_jax.config.training import PACKAGED, Config
+from autoassign_jax.data.classes import classes_in_use
+from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.resolve import resolve
 from autoassign_jax.errors import require
 from autoassign_jax.inference.detector import Detector
@@ -28,6 +29,7 @@ from autoassign_jax.training.step import MemoryPlan, stored_weights
 from autoassign_jax.training.store import record_in
 from autoassign_jax.weights.backbone import read_backbone
 from autoassign_jax.weights.folder import stored_architecture
+from autoassign_jax.weights.head import PretrainedHead, needs_of, packaged_heads
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +38,11 @@ def build_model(config: Config, class_names: Sequence[str] | Dataset) -> AutoAss
     """The network with the weights that `train` would start from, for a training loop of your own.
 
     A pretrained backbone is downloaded and loaded, and its `frozen_stages` are no `nnx.Param`, so an
-    optimiser leaves them alone. With `config.init_from`, the whole detector is loaded.
+    optimiser leaves them alone. `config.init_head` adds a pretrained pyramid and head. With
+    `config.init_from`, the whole detector is loaded.
 
     Args:
-        config: Gives the `model`, the `seed` and `init_from`.
+        config: Gives the `model`, the `seed`, `init_head` and `init_from`.
         class_names: The name of each class, or the training set itself. The set also decides the fields that
             are "auto", as it does for `train`. With names alone, those have their defaults.
 
@@ -53,8 +56,10 @@ def build_model(config: Config, class_names: Sequence[str] | Dataset) -> AutoAss
     require(isinstance(config, Config), f"build_model takes a whole Config, not a {type(config).__name__}.")
     require(not isinstance(class_names, str), f"class_names must be a list of names, not {class_names!r}.")
     if isinstance(class_names, Dataset):
-        dataset = with_classes(class_names, config.data.classes)
-        config, class_names = resolve(config, dataset), dataset.class_names
+        config, class_names = (
+            resolve(config, class_names),
+            classes_in_use(class_names, config.data).class_names,
+        )
     config = without_auto(config)
     wanted = dataclasses.replace(config.model, num_classes=len(class_names))
     new = functools.partial(
@@ -64,13 +69,15 @@ def build_model(config: Config, class_names: Sequence[str] | Dataset) -> AutoAss
         logger.info("Starting from the detector %s, whose architecture is kept.", config.init_from)
         trained = _unfinished_model(config, class_names) or Detector.load(config.init_from, config=wanted)
         model = new(_kept_architecture(trained.model.config, wanted))
-        _load_detector(model, trained, class_names)
+        _load_trained(model, tensors_of(trained.model), trained.class_names, class_names)
     elif wanted.backbone.weights is not None:
         backbone, state = read_backbone(wanted.backbone)
         model = new(dataclasses.replace(wanted, backbone=backbone))
         _load_backbone(model, state)
     else:
         model = new(wanted.resolved())
+    if config.init_head is not None and config.init_from is None:
+        _load_head(model, config.init_head, class_names)
     model.freeze_pretrained()
     return model
 
@@ -121,8 +128,8 @@ def _load_backbone(model: AutoAssign, pretrained: Tensors) -> None:
 
 def _kept_architecture(trained: ModelConfig, wanted: ModelConfig) -> ModelConfig:
     """The trained detector's, but for what only concerns the training that follows."""
-    grids = [(config.strides, config.point_offset) for config in (wanted, trained, ModelConfig())]
-    if grids[0] not in grids[1:]:
+    has_other_strides = wanted.strides not in (trained.strides, ModelConfig().strides)
+    if has_other_strides or wanted.point_offset not in (trained.point_offset, ModelConfig().point_offset):
         logger.warning(
             "The detector keeps its strides %s and its point offset %g, in place of the config's.",
             trained.strides,
@@ -141,16 +148,41 @@ def _kept_architecture(trained: ModelConfig, wanted: ModelConfig) -> ModelConfig
     return with_fields(trained, changes)
 
 
-def _load_detector(model: AutoAssign, trained: Detector, class_names: Sequence[str]) -> None:
-    """Classes whose names the trained detector does not know keep their new rows."""
-    tensors = tensors_of(trained.model)
-    if tuple(class_names) != trained.class_names:
+def _load_head(model: AutoAssign, source: str, class_names: Sequence[str]) -> None:
+    needs = needs_of(model)
+    if source == PACKAGED:
+        head = next((head for head in packaged_heads() if head.needs == needs), None)
+        if head is None:
+            logger.info(
+                "No pretrained head comes with the package for this backbone and these settings of the "
+                "model, so the pyramid and the head start from random weights. They need more --steps."
+            )
+            return
+    else:
+        trained = Detector.load(source, config=model.config)
+        head = PretrainedHead.of(trained.model, list(trained.class_names))
+        require(
+            head.needs == needs,
+            f"init_head: the head of {source} does not fit this model, since they differ in their "
+            f"{' and '.join(name for name in needs if needs[name] != head.needs[name])}. Give this model the "
+            "same, or start from that whole detector, with --init-from.",
+        )
+    logger.info("The pyramid and the head start from pretrained weights (%s).", source)
+    _load_trained(model, head.tensors_for(model), head.class_names, class_names)
+
+
+def _load_trained(
+    model: AutoAssign, trained: Tensors, trained_classes: Sequence[str], class_names: Sequence[str]
+) -> None:
+    """What `trained` lacks keeps its new weights, and so do the rows of classes that it does not know."""
+    fresh = tensors_of(model)
+    tensors = fresh | trained
+    if tuple(class_names) != tuple(trained_classes):
         class_axes = {"head.classes.kernel": -1, "head.classes.bias": 0}
         if model.config.center_prior == "per_class":
             class_axes |= {"prior_mean": 0, "prior_sigma": 0}
-        old_rows = {name: row for row, name in enumerate(trained.class_names)}
+        old_rows = {name: row for row, name in enumerate(trained_classes)}
         kept = {row: old_rows[name] for row, name in enumerate(class_names) if name in old_rows}
-        fresh = tensors_of(model)
         for name, axis in class_axes.items():
             old, new = tensors[name], fresh[name].copy()
             np.moveaxis(new, axis, 0)[list(kept)] = np.moveaxis(old, axis, 0)[list(kept.values())]

@@ -64,6 +64,7 @@ def training_loop(run: Run, take_step: CompiledStep, *, callbacks: Sequence[Any]
     """Take the run's remaining steps, from its last checkpoint or its initial weights."""
     schedule = run.schedule
     state = run.last_good_state(take_step)
+    run.fill_cache()
     with run.batches() as batches, run.monitor() as monitor, StopRequest() as request:
         on_devices = monitor.timed(take_step.prefetch(batches))
         for step, batch in zip(run.remaining_steps(), on_devices, strict=False):

@@ -8,7 +8,7 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
 import jax
@@ -42,7 +42,6 @@ class Monitor:
         plan: Names the images of a step that is skipped.
         log: Takes the lines that led to a divergence.
         start: The steps that were taken before.
-        filling_steps: So many steps compute the cached features, and say nothing of the time that is left.
         clock: Gives the time in seconds.
     """
 
@@ -53,7 +52,6 @@ class Monitor:
         log: Callable[[list[Line]], None],
         *,
         start: int = 0,
-        filling_steps: int = 0,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._schedule, self._plan, self._log, self._clock = schedule, plan, log, clock
@@ -62,8 +60,7 @@ class Monitor:
         self._skipped_in_a_row = 0
         self._since, self._waited = clock(), 0.0
         self._stretch, self._stretch_waited = 0.0, 0.0
-        self._may_warn = not filling_steps  # else the input is the backbone's work
-        self._filled_at = start + filling_steps
+        self._may_warn = not plan.config.cached_views  # else the input may be the backbone's work
         self._recent_speeds = collections.deque[float](maxlen=RECENT_LINES)
         self._printed_at = -math.inf
         self._bar = progress_bar("", schedule.total_steps, completed=start, shown=is_leader())
@@ -150,21 +147,37 @@ class Monitor:
 
     def _show(self, line: Line) -> None:
         step, total = line["step"], self._schedule.total_steps
-        if step <= self._filled_at:
-            text = f"{_losses(line)}, slow until about step {self._filled_at}, while features are computed"
-            self._update_bar(description=f"Step {step}: {text}")
-        else:
-            self._recent_speeds.append(line["images_per_second"])
-            speed = statistics.median_high(self._recent_speeds)
-            text = f"{_losses(line)}, {speed:.3g} images/s"
-            self._update_bar(completed=step, description=text)
-            seconds_left = (total - step) * self._plan.batch_size / speed
-            text += f", {datetime.timedelta(seconds=round(seconds_left))} left"
-        is_due = step == total or self._clock() - self._printed_at >= SECONDS_BETWEEN_LINES
-        if is_due and is_leader() and not has_terminal():
-            with contextlib.suppress(OSError):  # Ctrl-C ends a `| tee` too, and the run has yet to save
-                print(f"Step {step}/{total}: {text}", file=sys.stderr, flush=True)
+        self._recent_speeds.append(line["images_per_second"])
+        speed = statistics.median_high(self._recent_speeds)
+        text = f"{_losses(line)}, {speed:.3g} images/s"
+        self._update_bar(completed=step, description=text)
+        if step == total or self._clock() - self._printed_at >= SECONDS_BETWEEN_LINES:
+            _print_progress(f"Step {step}/{total}: {text}", (total - step) * self._plan.batch_size / speed)
             self._printed_at = self._clock()
+
+
+def watch_features(
+    work: Iterable[int], copies: int, *, clock: Callable[[], float] = time.perf_counter
+) -> None:
+    """Do the work of filling the feature cache. Each part of it gives the number of copies that it added."""
+    logger.info("Computing the backbone's features for %d copies of the training images.", copies)
+    done, printed_at, done_then = 0, clock(), 0
+    with progress_bar("Computing features", copies, shown=is_leader()) as update:
+        for count in work:
+            done += count
+            update(advance=count)
+            seconds = clock() - printed_at
+            if seconds >= SECONDS_BETWEEN_LINES and done > done_then:
+                _print_progress(f"Features {done}/{copies}", (copies - done) * seconds / (done - done_then))
+                printed_at, done_then = clock(), done
+
+
+def _print_progress(text: str, seconds_left: float) -> None:
+    """A line in place of the bar, where there is no terminal."""
+    if is_leader() and not has_terminal():
+        with contextlib.suppress(OSError):  # Ctrl-C ends a `| tee` too, and the run has yet to save
+            left = datetime.timedelta(seconds=round(seconds_left))
+            print(f"{text}, {left} left", file=sys.stderr, flush=True)
 
 
 def _losses(line: Line) -> str:

@@ -13,10 +13,10 @@ from autoassign_jax.config.run_record import DATA_PLACES, FORMAT_VERSION, LENGTH
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.holdout import Side
-from autoassign_jax.data.resolve import open_fields, resolve, resolve_cache
+from autoassign_jax.data.resolve import open_fields, resolve_cache, resolve_for
 from autoassign_jax.errors import require
 from autoassign_jax.formats.open import Splits
-from autoassign_jax.models.dinov2 import feature_bytes
+from autoassign_jax.models.features import token_bytes
 from autoassign_jax.remote import Place, place
 from autoassign_jax.splits import RunData, is_fetched, load_splits, report_on, select_images
 from autoassign_jax.training.hosts import check_same_everywhere, from_leader, join_hosts, training_devices
@@ -93,13 +93,13 @@ def _new_run(store: RunStore, config: Config, source: _Source) -> Run:
         from_leader(lambda: rehearse(config))
 
     data = source.select(place(config.init_from) if config.init_from else None)
-    resolved = resolve(config, data.train)
+    resolved = resolve_for(config, data.train)
     check_same_everywhere(resolved, data.digest)
     report_on(data, resolved)
 
     start = initial_checkpoint(resolved, data.val.class_names)
     architecture = stored_architecture(start.progress.architecture, resolved.model)
-    resolved = resolve_cache(resolved, data.train, feature_bytes(architecture))
+    resolved = resolve_cache(resolved, data.train, data.val, token_bytes(architecture))
     run = Run(resolved, store, data, start)
     unused = from_leader(lambda: record_in(store.folder))  # of a run that ended before its first step
     store.write_record(_record_of(config, resolved, data, unused), data)
@@ -114,7 +114,7 @@ def _resumed_run(
     is_longer = _check_settings(store, record, config, may_be_longer=if_taken != "new_folder")
 
     data = migrations.former_data(record, config, source.train, source.val) or source.select(store.folder)
-    resolved = resolve(config, data.train)  # only the length of a longer run can still be open
+    resolved = resolve_for(config, data.train)  # only the length of a longer run can still be open
     check_same_everywhere(resolved, data.digest)
     may_differ = data.is_corrected or (is_longer and if_taken == "continue")
     has_other_data = from_leader(lambda: _check_data(store, record, resolved, data, may_differ=may_differ))
@@ -138,7 +138,7 @@ def _with_stored_choices(config: Config, record: RunRecord) -> Config:
 
     What it was given is no choice of the data: after a trial with `--steps 20`, "auto" means another run.
     """
-    stored, chosen = record.fields, set(record.chosen)
+    stored, chosen = record.fields, {*record.chosen, "runtime.evaluations"}
     if stored["batch_size"] < config.min_images_per_step:
         chosen.discard("batch_size")
     return with_fields(

@@ -10,6 +10,7 @@ import jax
 
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.loader import Pipeline
+from autoassign_jax.models.features import KeptFeatures
 from autoassign_jax.models.tensors import blank_model, with_weights
 from autoassign_jax.progress import spinner
 from autoassign_jax.remote import Place
@@ -20,7 +21,7 @@ from autoassign_jax.training.checkpoints import Checkpoint
 from autoassign_jax.training.compiled_step import CompiledStep, fitted, preferred_plan
 from autoassign_jax.training.hosts import gather, is_leader, training_devices
 from autoassign_jax.training.initial import initial_checkpoint
-from autoassign_jax.training.monitor import Monitor
+from autoassign_jax.training.monitor import Monitor, watch_features
 from autoassign_jax.training.schedule import Schedule
 from autoassign_jax.training.step import MemoryPlan, TrainState, stored_weights
 from autoassign_jax.training.store import RunStore
@@ -57,6 +58,9 @@ class Run:
                 blank_model(self.architecture, config.data.resize), weights
             ).feature_extractor()
         self.pipeline = Pipeline(data.train, config, extractor)
+        self._val_features = None
+        if extractor and config.runtime.evaluations > 1:
+            self._val_features = KeptFeatures(extractor, self.pipeline.room)
         self.schedule = Schedule.of(config, self.pipeline.plan.steps_per_epoch)
         self._devices = training_devices(config.batch_size)
         self._start: Checkpoint | None = start
@@ -111,9 +115,15 @@ class Run:
         )
         return contextlib.closing(batches)
 
+    def fill_cache(self) -> None:
+        """Compute the frozen features first, so that all steps take as long, and tell the time left."""
+        copies = self.pipeline.copies_to_fill(len(self.remaining_steps()), host_count=jax.process_count())
+        if copies:
+            with contextlib.closing(self.pipeline.fill_cache()) as work:
+                watch_features(work, copies)
+
     def monitor(self) -> Monitor:
-        start, filling = self.progress.step, self.pipeline.filling_steps
-        return Monitor(self.schedule, self.pipeline.plan, self.store.log, start=start, filling_steps=filling)
+        return Monitor(self.schedule, self.pipeline.plan, self.store.log, start=self.progress.step)
 
     def pauses_after(self, step: int, request: StopRequest) -> bool:
         """Several hosts pause together, at the steps that log. One alone can also do so for a checkpoint."""
@@ -123,7 +133,7 @@ class Run:
     def evaluate(self, state: TrainState, step: int) -> dict[str, float]:
         """COCO's figures on the validation set. The model is saved too, if the run keeps this one."""
         try:
-            result = self._evaluated = validate(state, step, self.architecture, self._val, self.config)
+            result = self._evaluated = self._validate(state, step)
         except LostImagesError:
             self.save(state, step, wait=True)
             raise
@@ -155,11 +165,16 @@ class Run:
             is_saved, checkpoint = False, self.store.checkpoint(best)
             if checkpoint:
                 step, state, result = best, take_step.restored_state(checkpoint.arrays), None
-        result = result or validate(state, step, self.architecture, self._val, self.config)
+        result = result or self._validate(state, step)
         if not is_saved:
             self.store.save_evaluation(result, with_model=True)
-        self.store.finish(result, self._val, with_report=self.config.runtime.report)
+        self.store.finish(
+            result, self.pipeline.plan.dataset, self._val, with_report=self.config.runtime.report
+        )
         return TrainResult(folder=self.store.folder, metrics=result.evaluation.metrics)
+
+    def _validate(self, state: TrainState, step: int) -> Evaluated:
+        return validate(state, step, self.architecture, self._val, self.config, self._val_features)
 
     def _is_checkpoint_due(self) -> bool:
         return time.monotonic() - self._saved_at >= 60 * self.config.runtime.checkpoint_minutes

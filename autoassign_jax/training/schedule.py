@@ -10,6 +10,8 @@ SHORT_RUN_STEPS = 2000
 """Up to this length, a run logs every step."""
 LONG_RUN_LOG_EVERY = 50
 AVERAGE_RAMP_STEPS = 10
+CACHED_ROUND = 20
+"""Cached features make an evaluation cheap, so one may follow any multiple of so many steps."""
 MAX_RESCALED_WARMUP = 0.1
 """The most of a run that a rescaled warm-up takes, above its least length."""
 
@@ -56,10 +58,9 @@ class Schedule:
         )
 
     def evaluates_after(self, steps: int) -> bool:
-        """True at the end of the run, and at the ends of evenly spaced epochs before it."""
-        epochs, count = self.total_steps // self.steps_per_epoch, self.config.runtime.evaluations
-        epoch, within = divmod(steps, self.steps_per_epoch)
-        is_due = (
-            within == 0 and 0 < epoch < epochs and epoch * count // epochs > (epoch - 1) * count // epochs
-        )
+        """True at the end of the run, and at the ends of evenly spaced rounds, or epochs, before it."""
+        length = CACHED_ROUND if self.config.data.cached_views else self.steps_per_epoch
+        rounds, count = self.total_steps // length, self.config.runtime.evaluations
+        done, within = divmod(steps, length)
+        is_due = within == 0 and 0 < done < rounds and done * count // rounds > (done - 1) * count // rounds
         return is_due or steps == self.total_steps

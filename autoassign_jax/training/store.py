@@ -185,14 +185,20 @@ class RunStore:
         _write_json(self.folder / "eval.json", evaluation.metrics | about)
 
     @_on_leader
-    def finish(self, result: Evaluated, val: Dataset, *, with_report: bool) -> None:
+    def finish(self, result: Evaluated, train: Dataset, val: Dataset, *, with_report: bool) -> None:
         """Note that the last step and the model have been saved, and draw the detections and the report."""
         self._checkpoints.wait()
         record = read_record(self.folder / RECORD)
         _write_json(self.folder / RECORD, msgspec.structs.replace(record, status="finished"))
         prior, history = result.detector.model.prior, read_history(self.folder)
         write_run_report(
-            self.folder, val, result.evaluation, prior=prior, history=history, with_page=with_report
+            self.folder,
+            val,
+            result.evaluation,
+            prior=prior,
+            history=history,
+            train=train,
+            with_page=with_report,
         )
 
     @contextlib.contextmanager

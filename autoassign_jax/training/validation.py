@@ -21,6 +21,7 @@ from autoassign_jax.evaluation.detector import (
 from autoassign_jax.evaluation.metrics import COCO_CAP, Evaluation
 from autoassign_jax.inference.detector import Detector
 from autoassign_jax.inference.zoom import usual_scale
+from autoassign_jax.models.features import KeptFeatures
 from autoassign_jax.models.tensors import blank_model, with_weights
 from autoassign_jax.structures import Prediction
 from autoassign_jax.training.hosts import from_leader, gather
@@ -43,7 +44,12 @@ class Evaluated(NamedTuple):
 
 
 def validate(
-    state: TrainState, step: int, architecture: ModelConfig, val: Dataset, config: Config
+    state: TrainState,
+    step: int,
+    architecture: ModelConfig,
+    val: Dataset,
+    config: Config,
+    features: KeptFeatures | None = None,
 ) -> Evaluated:
     """Each host predicts its share of `val`, and the leader scores all of it."""
     weights = {name: x.addressable_data(0) for name, x in state.weights.items()}  # type: ignore[union-attr]
@@ -58,13 +64,15 @@ def validate(
 
     # Whether an image is tiled unasked depends on the threshold, so that is found first, without such tiles.
     tile, workers = config.decode.tile or 0, worker_count(config.data)
-    found = predict_dataset(detector, val, own, tile=tile, workers=workers, shows_progress=False)
+    found = predict_dataset(
+        detector, val, own, tile=tile, features=features, workers=workers, shows_progress=False
+    )
     predictions = _from_all_hosts(found, val)
     evaluation = from_leader(lambda: score_detections(val, predictions, detector))
     detector.min_score = evaluation.analysis.best_min_score
     detector.training = _record(evaluation, step, architecture, val, config)
 
-    predictor = predictor_for(detector, val)
+    predictor = predictor_for(detector, val, features=features)
     large = {at for at, sample in enumerate(val) if predictor.may_zoom(sample.height, sample.width)}
     if large:
         for at in large.intersection(own):

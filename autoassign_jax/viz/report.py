@@ -17,11 +17,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from autoassign_jax.data.classes import stray_classes
 from autoassign_jax.data.dataset import Dataset, shown_name
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError
-from autoassign_jax.evaluation.analysis import Confusion
+from autoassign_jax.evaluation.analysis import Confusion, Suspect
 from autoassign_jax.evaluation.metrics import Evaluation, is_federated, what_counts
+from autoassign_jax.evaluation.tightness import EDGES, SMALL_AREA
 from autoassign_jax.files import write_text
 from autoassign_jax.inference.selection import at_least
 from autoassign_jax.remote import Place
@@ -43,9 +45,8 @@ _OTHER_CLASSES = -1
 _WORTH_MENTION = 0.01
 """The least gain in AP that is worth a user's time."""
 _FEW_BOXES = 30
-_LOOSE_RATIO = 0.6
-"""Boxes are loose if the AP at IoU 0.75 is under this share of that at 0.5."""
-_SMALL_AREA = 32**2
+_LOOSER_IOU = 0.03
+"""A kind of object has looser boxes than the others if its median IoU is lower by this much."""
 _SMALL_RATIO = 0.5
 """Small objects are weak if their AP is under this share of that of larger ones."""
 _BETTER_F1_SHIFT = 0.05
@@ -55,12 +56,13 @@ Context = dict[str, Any]
 
 
 class Subject(NamedTuple):
-    """A model or a results file, and how it did. A training run also has its prior and its history."""
+    """A model or a results file, and how it did. A training run also has its prior, history and images."""
 
     name: str
     evaluation: Evaluation
     prior: CenterPrior | None = None
     history: History = ()
+    train: Dataset | None = None
 
 
 def write_run_report(
@@ -70,6 +72,7 @@ def write_run_report(
     *,
     prior: CenterPrior,
     history: History,
+    train: Dataset | None = None,
     with_page: bool,
 ) -> None:
     """Write a picture of the first images with their detections, and the page, into a run's folder."""
@@ -84,7 +87,7 @@ def write_run_report(
     save_picture(folder / PICTURE, contact_sheet(thumbnails, captions))
     if with_page:
         write_report(
-            folder / PAGE, dataset, [Subject(Path(folder).resolve().name, evaluation, prior, history)]
+            folder / PAGE, dataset, [Subject(Path(folder).resolve().name, evaluation, prior, history, train)]
         )
 
 
@@ -119,14 +122,13 @@ def _section(dataset: Dataset, model: Subject) -> Context:
         counts = {kind: of_image[index] for kind, of_image in analysis.per_image._asdict().items()}
         return {"address": _photo_address(draw), "name": shown_name(dataset[index]), **counts}
 
-    suspects = []
-    for suspect in analysis.suspects:
+    def close_up(suspect: Suspect) -> Context:
         doubted = suspect.labelled or suspect.detected
         assert doubted
         x, y = np.reshape(doubted.box, (2, 2)).mean(axis=0)
         address = _photo_address(functools.partial(figures.suspect_picture, dataset, suspect))
         name = shown_name(dataset[suspect.image])
-        suspects.append({"address": address, "name": name, "kind": suspect.kind, "x": x, "y": y})
+        return {"address": address, "name": name, "kind": suspect.kind, "x": x, "y": y}
 
     ranking = analysis.per_image.ranking()
     best = ranking[: min(_EXAMPLES, math.ceil(len(ranking) / 2))]
@@ -142,7 +144,9 @@ def _section(dataset: Dataset, model: Subject) -> Context:
         "confusion": _confusion_matrix(analysis.confusion, list(evaluation.ap_per_class)),
         "worst": list(map(example, worst)),
         "best": list(map(example, best)),
-        "suspects": suspects,
+        "suspects": list(map(close_up, analysis.suspects)),
+        "loosest": list(map(close_up, analysis.loosest)),
+        "strays": _strays(dataset, model.train, classes),
         "precision_recall": figures.precision_recall(evaluation.precision),
         "training_curves": figures.training_curves(model.history) if model.history else None,
     }
@@ -157,6 +161,7 @@ def _classes(evaluation: Evaluation, prior: CenterPrior | None) -> list[Context]
         "false": counts.false,
         "precision": counts.precision(),
         "recall": counts.recall(),
+        "iou": evaluation.analysis.tightness.class_ious,
         "curve": evaluation.precision,
     }
     if prior is not None:
@@ -199,27 +204,55 @@ def _advice(
 ) -> Context:
     """The findings that the template turns into advice. Each list has the worst first."""
     metrics, analysis = evaluation.metrics, evaluation.analysis
-    small_boxes = sum(np.count_nonzero(sample.areas <= _SMALL_AREA) for sample in dataset)
+    small_boxes = sum(np.count_nonzero(sample.areas <= SMALL_AREA) for sample in dataset)
     larger_ap = max(metrics["APm"], metrics["APl"])
     aps = [ap for ap in (line.get("AP") for line in history) if ap is not None]
     mix_ups = [x for x in evaluation.errors["confusion"] if len({x["true"], x["predicted"], None}) == 3]
     rare = [(row["name"], row["boxes"]) for row in classes if 0 < row["boxes"] < _FEW_BOXES]
     is_shifted = abs(analysis.best_min_score - analysis.min_score) >= _BETTER_F1_SHIFT
+    costs = analysis.ap_lost | {"loose": metrics["AP50"] - metrics["AP"]}
     return {
-        "costs": _largest_first({kind: ap for kind, ap in analysis.ap_lost.items() if ap >= _WORTH_MENTION}),
+        "costs": _largest_first({kind: ap for kind, ap in costs.items() if ap >= _WORTH_MENTION}),
         "mix_ups": sorted(mix_ups, key=lambda cell: -cell["count"]),
         "false_alarms": _largest_first({row["name"]: row["false"] for row in classes}),
         "missed_shares": _largest_first({row["name"]: 1 - row["recall"] for row in classes}),
         "small_objects_are_weak": small_boxes >= _FEW_BOXES
         and 0 <= metrics["APs"] < _SMALL_RATIO * larger_ap,
         "larger_ap": larger_ap,
-        "boxes_are_loose": metrics["AP75"] < _LOOSE_RATIO * metrics["AP50"],
+        "loose": _looseness(evaluation, classes),
         "aps": aps,
         "ap_is_rising": len(aps) > 1 and aps[-1] >= max(aps[:-1]) + _WORTH_MENTION,
         "ap_has_fallen": len(aps) > 1 and aps[-1] <= max(aps) - 2 * _WORTH_MENTION,
         "has_better_threshold": is_shifted and analysis.per_class.found.any(),
         "rare_classes": sorted(rare, key=lambda item: item[1]),
     }
+
+
+def _looseness(evaluation: Evaluation, classes: Sequence[Context]) -> Context:
+    """What stands out among the loose boxes: an offset, some kinds of object, and some classes."""
+    tightness = evaluation.analysis.tightness
+    usual = tightness.causes["other"].median_iou or tightness.median_iou or 0
+    label, edge = np.unravel_index(abs(tightness.class_offsets).argmax(), tightness.class_offsets.shape)
+    offset = {
+        "name": classes[int(label)]["name"],
+        "edge": EDGES[edge],
+        "share": tightness.class_offsets[label, edge],
+    }
+    worth = {kind: cause for kind, cause in tightness.causes.items() if cause.ap_lost >= _WORTH_MENTION}
+    limit = (tightness.median_iou or 0) - _LOOSER_IOU
+    return {
+        "offset": offset if "offset" in worth else None,
+        "usual_iou": usual,
+        "kinds": [kind for kind, x in worth.items() if x.median_iou and x.median_iou <= usual - _LOOSER_IOU],
+        "classes": sorted(((x["name"], x["iou"]) for x in classes if x["iou"] <= limit), key=lambda x: x[1]),
+    }
+
+
+def _strays(dataset: Dataset, train: Dataset | None, classes: Sequence[Context]) -> list[Context]:
+    """Without the training set, a class whose one box the model finds is taken to be merely rare here."""
+    strays = stray_classes(dataset) if train is None else stray_classes(train, dataset)
+    found = {row["name"] for row in classes if train is None and row["recall"] > 0}
+    return [{"name": name, "file": shown_name(x)} for name, x in sorted(strays.items()) if name not in found]
 
 
 def _largest_first(values: Mapping[str, float]) -> list[tuple[str, float]]:

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from autoassign_jax.config.training import CODE_FIELDS
+from autoassign_jax.config.training import CODE_FIELDS, PACKAGED
 from autoassign_jax.data.problems import printable
 from autoassign_jax.files import write_text
 from autoassign_jax.remote import Place
@@ -17,7 +17,7 @@ _MARKUP = re.compile(r"[\\`*_{}\[\]()<>#+!|&$~:@.-]")
 _NO_VALUE = "\N{EN DASH}"
 
 LOCAL = "(a local path)"
-_PLACES = ("init_from", "weights", "detail_weights")
+_PLACES = ("init_from", "init_head", "weights", "detail_weights")
 _FUNCTIONS = tuple(name.rpartition(".")[2] for name in CODE_FIELDS)
 _SECRETS_OF_URL = re.compile(r"(?<=//)[^/]*@|\?[^#]*")
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
@@ -43,7 +43,7 @@ def _public(place: str) -> str:
     if place.startswith(("http://", "https://")):
         return _SECRETS_OF_URL.sub("", place)
     is_on_disk = os.path.exists(place.partition("/")[0])  # noqa: PTH110 (it never raises)
-    return place if place == "coco" or (is_hub_name(place) and not is_on_disk) else LOCAL
+    return place if place in ("coco", PACKAGED) or (is_hub_name(place) and not is_on_disk) else LOCAL
 
 
 def write_card(folder: Place, index: dict[str, Any]) -> None:

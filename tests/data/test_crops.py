@@ -45,6 +45,7 @@ class Extractor:
     of_image: Callable
     batch_size: int
     channels: int = 3
+    replaces_pixels: bool = False
 
     def abstract(self, shape):
         return jax.ShapeDtypeStruct((shape[0], shape[1] // 16, shape[2] // 16, self.channels), np.float32)

@@ -3,7 +3,8 @@ import pytest
 from PIL import Image
 
 from autoassign_jax import Dataset, InputError
-from autoassign_jax.data.dataset import Origin, with_classes
+from autoassign_jax.data.classes import with_classes
+from autoassign_jax.data.dataset import Origin
 from tests.data.synthetic import make_dataset, make_sample
 
 IMAGE, BOX = np.arange(24 * 32 * 3, dtype=np.uint8).reshape(24, 32, 3), [2, 4, 12, 9]

@@ -26,9 +26,9 @@ def data(size=(480, 640), side=50, boxes=5, count=100):
     return one.select([0] * count)
 
 
-def fitted(dataset, config=AUTO, width=384):
+def fitted(dataset, config=AUTO, width=384, val=None):
     """With a frozen DINOv2 of this width, whose three taps are kept as float16."""
-    return resolve_cache(aa.resolve(config, dataset), dataset, feature_bytes=3 * width * 2)
+    return resolve_cache(aa.resolve(config, dataset), dataset, val or dataset[:20], 3 * width * 2)
 
 
 def test_the_size_follows_the_objects_share_of_the_image_and_not_its_pixels():
@@ -57,16 +57,37 @@ def test_a_large_set_gets_more_steps_and_no_more_cache_than_allowed():
     assert large.schedule.steps > small.schedule.steps
 
 
+def test_a_few_photos_and_a_second_round_get_fewer_steps():
+    few, usual = (fitted(data(count=count)).schedule.steps for count in (5, 200))
+    again = fitted(data(count=200), with_fields(AUTO, {"init_from": "earlier"})).schedule.steps
+    assert few < usual / 2 and again == pytest.approx(usual / 2, abs=20)
+
+
+def test_a_gpu_gets_a_larger_batch_and_a_longer_run(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    on_cpu = fitted(data(count=200))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    on_gpu = fitted(data(count=200))
+    assert (on_cpu.batch_size, on_gpu.batch_size) == (2, 8)
+    assert (
+        on_gpu.schedule.steps > on_cpu.schedule.steps and on_gpu.data.cached_views > on_cpu.data.cached_views
+    )
+
+
+def test_a_validation_set_whose_features_cannot_be_kept_is_evaluated_less_often():
+    assert [fitted(data(), val=data(count=count)).runtime.evaluations for count in (100, 10_000)] == [4, 1]
+
+
 @pytest.mark.parametrize("width", [384, 768, 1536])
 def test_the_views_fill_the_cache_without_overflowing_it_for_a_backbone_of_any_width(width, caplog):
     dataset = data(count=20)
-    config = fitted(dataset, with_fields(AUTO, {"data.cache_gib": 0.4, "data.workers": 0}), width)
-    assert config.data.cached_views == pytest.approx(
-        0.4 * 2**30 / 20 / (28 * 21 * (6 * width + 768)), rel=0.35
+    config = fitted(
+        dataset, with_fields(AUTO, {"data.cache_gib": 0.3, "data.workers": 0, "schedule.steps": 2000}), width
     )
+    assert config.data.cached_views == pytest.approx(0.3 * 2**30 / 20 / (28 * 21 * 6 * width), rel=0.35)
 
     class Zeros:
-        batch_size = 1
+        batch_size, replaces_pixels = 1, True
 
         def abstract(self, shape):
             return jax.ShapeDtypeStruct((shape[0], shape[1] // 16, shape[2] // 16, 3 * width), np.float16)
@@ -75,7 +96,10 @@ def test_the_views_fill_the_cache_without_overflowing_it_for_a_backbone_of_any_w
             return [np.zeros((len(x) // 16, x.shape[1] // 16, 3 * width), np.float16) for x in images]
 
     pipeline = Pipeline(dataset, config, Zeros())
-    assert len(list(itertools.islice(pipeline.batches(), 200))) == 200
+    copies = 20 * config.data.cached_views
+    assert [pipeline.copies_to_fill(steps) for steps in (3, 2000)] == [0, copies]
+    assert sum(pipeline.fill_cache()) == copies and not pipeline.copies_to_fill(2000)
+    assert len(list(itertools.islice(pipeline.batches(), 20))) == 20
     assert "cache is full" not in caplog.text
 
 
@@ -116,7 +140,7 @@ def test_resolving_again_changes_nothing():
 
 
 def test_train_and_build_model_make_the_choices_of_resolve(tmp_path):
-    config, sets = tiny(tmp_path), {"train_data": SCENES[:8], "val_data": SCENES[8:]}
+    config, sets = tiny_config(tmp_path), {"train_data": SCENES[:8], "val_data": SCENES[8:]}
     resolved = aa.resolve(config, SCENES[:8])
     begin(config, **sets)
     stored = aa.load_config(tmp_path / "config.json")
@@ -127,13 +151,13 @@ def test_train_and_build_model_make_the_choices_of_resolve(tmp_path):
 
 
 def test_the_sections_of_an_unresolved_config_have_their_defaults():
-    config = tiny("run")
+    config = tiny_config("run")
     detector = aa.Detector(aa.build_model(config, ["a"]), ["a"], resize=AUTO.data.resize, decode=AUTO.decode)
-    assert (detector.resize, detector.decode) == (aa.ResizeConfig(), aa.DecodeConfig())
+    assert (detector.resize, detector.decode) == (aa.ResizeConfig(), aa.DecodeConfig(voting_iou=0.7))
     assert detector.model.config.strides == aa.ModelConfig().strides
 
 
-def tiny(out):
+def tiny_config(out):
     vit = aa.ViTConfig(detail_weights=None)
     weights = Path(__file__).parents[1] / "golden/tiny_dinov2.safetensors"
     changes = {
@@ -150,9 +174,29 @@ def tiny(out):
     return with_fields(AUTO, changes)
 
 
+def with_frozen_resnet(out):
+    """As in the shipped config, a step then sees no pixels."""
+    detail = {
+        "vit.detail_weights": Path(__file__).parents[1] / "golden/tiny_pytorch.pth",
+        "frozen_stages": 2,
+        "width": None,
+    }
+    return with_fields(tiny_config(out), {f"model.backbone.{name}": x for name, x in detail.items()})
+
+
+@pytest.mark.slow
+def test_evaluations_on_kept_features_give_the_ap_of_the_saved_model(tmp_path):
+    config = with_fields(with_frozen_resnet(tmp_path), {"schedule.steps": 60, "runtime.evaluations": "auto"})
+    aps, val = [], SCENES[8:]
+    aa.train(config, train_data=SCENES[:8], val_data=val, callbacks=[lambda _, x: aps.append(x.get("AP"))])
+    aps = [ap for ap in aps if ap is not None]
+    assert len(aps) == 3 and aps[-1] > 0
+    assert aa.evaluate(aa.Detector.load(tmp_path), val).metrics["AP"] == pytest.approx(aps[-1], abs=1e-3)
+
+
 @pytest.mark.slow
 def test_a_run_trains_the_transformers_last_block_on_request(tmp_path):
-    config = with_fields(tiny(tmp_path), {"model.backbone.vit.trained_blocks": 1, "schedule.steps": 2})
+    config = with_fields(tiny_config(tmp_path), {"model.backbone.vit.trained_blocks": 1, "schedule.steps": 2})
     aa.train(config, train_data=SCENES[:8], val_data=SCENES[8:])
     models = aa.build_model(config, SCENES.class_names), aa.Detector.load(tmp_path).model
     before, after = (tensors_of(model.backbone.vit) for model in models)
@@ -161,10 +205,16 @@ def test_a_run_trains_the_transformers_last_block_on_request(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_broken_run_keeps_its_choices_under_other_rules_and_ends_bit_for_bit(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_broken_run_keeps_its_choices_under_other_rules_and_ends_bit_for_bit(
+    tmp_path, monkeypatch, is_frozen
+):
     def end(step, metrics):
         if step == 3:
             raise StopIteration
+
+    def tiny(out):
+        return with_frozen_resnet(out) if is_frozen else tiny_config(out)
 
     sets = {"train_data": SCENES[:8], "val_data": SCENES[8:]}
     aa.train(tiny(tmp_path / "whole"), **sets)

@@ -13,7 +13,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from autoassign_jax import InputError, Prediction, open_dataset
-from autoassign_jax.data.dataset import with_classes
+from autoassign_jax.data.classes import with_classes
 from autoassign_jax.evaluation.metrics import score
 from autoassign_jax.evaluation.results import read_results
 from tests.data.synthetic import make_dataset, make_sample

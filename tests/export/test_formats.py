@@ -229,6 +229,7 @@ def test_mmdetection_gives_the_same_detections(name, shared, tmp_path):
         ({"objectness": False}, "without objectness"),
         ({"center_prior": "none"}, "center_prior"),
         ({"point_offset": 0.5}, "an offset of 0.5"),
+        ({"norm": "layer"}, 'norm="layer"'),
         ({"strides": (8, 32)}, r"strides \(8, 32\)"),
         ({"norm_groups": 4}, "4 groups in a backbone of width 2"),
         ({"backbone.build": OwnBackbone}, "a backbone of your own"),

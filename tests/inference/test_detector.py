@@ -109,7 +109,7 @@ def test_sections_of_a_shipped_config_can_be_given_or_assigned_as_they_are():
     config = load_config("finetune_auto")
     detector = Detector(Finder(), COLOURS, resize=config.data.resize)
     detector.decode = config.decode
-    assert (detector.resize, detector.decode) == (ResizeConfig(), DecodeConfig())
+    assert (detector.resize, detector.decode) == (ResizeConfig(), DecodeConfig(voting_iou=0.7))
     assert_same(make_detector().predict(IMAGE, tile=config.decode.tile), make_detector().predict(IMAGE))
 
 

@@ -11,7 +11,8 @@ from flax import nnx
 
 import autoassign_jax as aa
 from autoassign_jax.mmdet.names import to_mmdet
-from autoassign_jax.models.dinov2 import FeatureExtractor, TokenResize
+from autoassign_jax.models.dinov2 import TokenResize
+from autoassign_jax.models.features import FeatureExtractor, KeptFeatures, Room, token_bytes
 from autoassign_jax.models.tensors import names_of, tensors_of
 from autoassign_jax.structures import WithFeatures
 
@@ -19,12 +20,16 @@ GOLDEN = Path(__file__).parents[1] / "golden"
 TINY = GOLDEN / "tiny_dinov2.safetensors"
 
 
-def build(weights=TINY, *, trained_blocks=0, detail_weights=None, **model):
+def build(weights=TINY, *, trained_blocks=0, detail_weights=None, frozen_stages=1, **model):
     vit = aa.ViTConfig(trained_blocks=trained_blocks, detail_weights=detail_weights)
     size = {} if detail_weights else {"depth": 18, "width": 8}
-    backbone = aa.BackboneConfig(weights=weights, vit=vit, **size)
+    backbone = aa.BackboneConfig(weights=weights, vit=vit, frozen_stages=frozen_stages, **size)
     config = aa.ModelConfig(backbone=backbone, channels=8, norm_groups=2, tower_depth=1, **model)
     return aa.build_model(aa.Config(model=config), ["a"])
+
+
+def frozen(**model):
+    return build(detail_weights=GOLDEN / "tiny_pytorch.pth", frozen_stages=2, convolution="xla", **model)
 
 
 def check_features(model, name, height, width):
@@ -116,9 +121,9 @@ def test_the_export_for_mmdetection_is_refused_with_the_reason():
 
 @pytest.mark.slow
 def test_images_of_any_sizes_get_their_own_features_in_one_batch():
-    model, image = build(), aa.generate_scenes(1, seed=0, size=64)[0].image
+    model, image = frozen(), aa.generate_scenes(1, seed=0, size=64)[0].image
     images = [image, image[32:], image[:, 16:]]
-    extractors = (FeatureExtractor(model.backbone.vit, model.normalize, batch_size=n) for n in (1, 4))
+    extractors = (FeatureExtractor(model.backbone, model.normalize, batch_size=n) for n in (1, 4))
     alone, together = (extract(images) for extract in extractors)
     for got, want in zip(together, alone, strict=True):
         np.testing.assert_allclose(got, want, rtol=2e-3, atol=1e-4)
@@ -133,3 +138,40 @@ def test_cached_features_stand_in_for_the_transformer_while_it_is_frozen():
     cached, wrong = (logits(WithFeatures(image[None], x[None])) for x in (features, features[::-1]))
     assert abs(cached - computed).max() < 0.01 * abs(wrong - computed).max()
     assert build(trained_blocks=1).feature_extractor() is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strides", [(8, 16), (4, 8)])
+def test_with_a_frozen_resnet_the_features_replace_the_pixels(strides):
+    model, image = frozen(strides=strides, norm="layer"), aa.generate_scenes(1, seed=0, size=64)[0].image[16:]
+    (features,) = model.feature_extractor()([image])
+    assert features.nbytes == 3 * 4 * token_bytes(model.config)
+    logits = jax.jit(lambda images: model(images).cls_logits[0])
+    computed = logits(image[None])
+    cached, wrong = (logits(WithFeatures(0 * image[None], x[None])) for x in (features, features[::-1]))
+    assert abs(cached - computed).max() < 0.01 * abs(wrong - computed).max()
+
+
+@pytest.mark.parametrize(("gib", "computed"), [(1, [3]), (0, [3, 3])])
+def test_features_are_kept_by_an_images_pixels_and_size_while_there_is_room(gib, computed):
+    class Counting:
+        batch_size, calls = 8, []
+
+        def __call__(self, images, sizes):
+            self.calls.append(len(images))
+            return [np.full((1, 1, 1), x.max() + size[0]) for x, size in zip(images, sizes, strict=True)]
+
+    images = np.uint8([1, 2, 1, 1]).reshape(4, 1, 1, 1) * np.ones((16, 16, 3), np.uint8)
+    sizes, kept = np.array([[16, 16]] * 3 + [[10, 16]]), KeptFeatures(Counting(), Room(gib))
+    for _ in range(2):
+        assert kept(images, sizes).features.ravel().tolist() == [17, 18, 17, 11]
+    assert Counting.calls == computed
+
+
+@pytest.mark.parametrize(("norm", "is_local"), [("layer", True), ("group", False)])
+def test_with_layer_norm_the_head_does_not_see_distant_padding(norm, is_local):
+    head, rng = build(strides=(8,), norm=norm, convolution="xla").head, np.random.default_rng(0)
+    level = rng.standard_normal((1, 8, 8, 8), np.float32)
+    padded = np.pad(level, [(0, 0), (0, 8), (0, 0), (0, 0)])
+    alone, within = (jax.jit(lambda x: head([x]).cls_logits[0][:, :4])(x) for x in (level, padded))
+    assert np.allclose(alone, within, rtol=0, atol=1e-5) == is_local

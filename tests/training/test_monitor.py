@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import autoassign_jax as aa
-from autoassign_jax.training.monitor import Monitor
+from autoassign_jax.training.monitor import Monitor, watch_features
 from autoassign_jax.training.schedule import Schedule
 from autoassign_jax.training.step import StepMetrics
 
 
-def watch(seconds, *, wait=0.0, is_idle=True, filling_steps=0):
+def watch(seconds, *, wait=0.0, is_idle=True):
     """A run of 100 steps of 2 images, whose first steps take so many `seconds`, after a `wait` for each."""
     now = 0.0
 
@@ -28,9 +28,7 @@ def watch(seconds, *, wait=0.0, is_idle=True, filling_steps=0):
 
     config = dataclasses.replace(aa.Config(), schedule=aa.ScheduleConfig(steps=100))
     plan = types.SimpleNamespace(batch_size=2, config=config.data)
-    with Monitor(
-        Schedule.of(config, 1), plan, print, filling_steps=filling_steps, clock=lambda: now
-    ) as monitor:
+    with Monitor(Schedule.of(config, 1), plan, print, clock=lambda: now) as monitor:
         for step in monitor.timed(batches()):
             now += seconds[step - 1]
             monitor.add(step, StepMetrics(Loss(1), {}, np.float32(1), np.True_))
@@ -43,14 +41,18 @@ def test_the_time_left_leaves_out_steps_that_waited_for_the_compiler(capsys):
     assert capsys.readouterr().err.endswith("Step 4/100: loss 1.000, 0.1 images/s, 0:32:00 left\n")
 
 
-@pytest.mark.parametrize("filling_steps", [0, 10])
-def test_no_time_left_is_guessed_from_the_steps_that_fill_the_feature_cache(capsys, filling_steps):
-    watch([400] * filling_steps + [20] * 3, filling_steps=filling_steps)
-    lines = capsys.readouterr().err.splitlines()
-    assert [line.endswith("features are computed") for line in lines] == [True] * filling_steps + [False] * 3
-    assert lines[-1].endswith(
-        f"0.1 images/s, 0:{(97 - filling_steps) // 3}:{(97 - filling_steps) % 3 * 20:02} left"
-    )
+def test_the_time_left_for_the_features_follows_the_latest_stretch(capsys):
+    now = 0.0
+
+    def work():
+        nonlocal now
+        for seconds in [60] + [10] * 4:
+            now += seconds
+            yield 2
+
+    watch_features(work(), 10, clock=lambda: now)
+    lines = ["Features 2/10, 0:04:00 left", "Features 6/10, 0:00:20 left", "Features 10/10, 0:00:00 left"]
+    assert [line for line in capsys.readouterr().err.splitlines() if line.startswith("Features")] == lines
 
 
 @pytest.mark.parametrize(("wait", "is_idle", "warnings"), [(3, True, 1), (0.1, True, 0), (3, False, 0)])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from autoassign_jax import load_config
+from autoassign_jax import Config, load_config
 from autoassign_jax.config.records import with_fields
 from autoassign_jax.training.schedule import Schedule
 from tests.weights.detectors import GOLDEN
@@ -45,3 +45,8 @@ def test_the_cosine_halves_midway():
 def test_evaluations_are_spread_over_the_epochs(fields, ends):
     schedule = schedule_of(10, **fields)
     assert list(filter(schedule.evaluates_after, range(1, schedule.total_steps + 1))) == list(ends)
+
+
+def test_with_cached_features_evaluations_do_not_wait_for_the_end_of_an_epoch():
+    config = with_fields(Config(), {"data.cached_views": 1, "schedule.steps": 400, "runtime.evaluations": 4})
+    assert list(filter(Schedule.of(config, 250).evaluates_after, range(1, 401))) == [100, 200, 300, 400]

@@ -68,7 +68,7 @@ def test_a_finished_trial_that_goes_on_to_the_full_length_resumes_by_that_comman
     run = shutil.copytree(reference, tmp_path / "run")
     for _ in range(2):
         begin(trainer.config(run, schedule__epochs="auto"))
-        assert (record_of(run)["status"], record_of(run)["config"]["schedule"]["steps"]) == ("running", 1100)
+        assert (record_of(run)["status"], record_of(run)["config"]["schedule"]["steps"]) == ("running", 100)
 
 
 def test_the_first_command_still_finds_a_run_that_was_resumed_before_its_first_step(trainer, tmp_path):

@@ -135,13 +135,30 @@ def test_the_picture_of_a_run_shows_the_detections_over_the_threshold():
         ([(BOX, 1, 0.9)], "Wrong classes"),
         ([((8, 8, 30, 30), 0, 0.9)], "Badly placed"),
         ([(BOX, 0, 0.5), ((99, 99, 120, 120), 0, 0.9)], "False alarms on the background"),
-        ([((8, 8, 40, 40), 0, 0.9)], "The boxes are loose"),
+        ([((8, 8, 40, 40), 0, 0.9)], "Loose boxes: the 0.700 between AP50 and AP"),
         ([(BOX, 0, 0.9)], "No kind of error costs much"),
     ],
 )
 def test_the_advice_starts_with_the_costliest_error(detections, advice):
     page = eval_report(truth_of(*[[(BOX, 0)]] * 30), results_of(*[detections] * 30))
     assert f"What to do next {advice}" in page.prose
+
+
+def test_the_advice_names_the_offset_and_the_kind_of_object_that_make_boxes_loose():
+    small = 100, 100, 120, 120
+    truth = truth_of(*[[(BOX, 0), (small, 1)]] * 30)
+    found = [[((8, 8, 48, 43), 0, 0.9), (np.add(small, shift), 1, 0.9)] for shift in (-2, 2) * 15]
+    prose = eval_report(truth, results_of(*found)).prose
+    assert "for a, the bottom edge lies 12.5% too far in" in prose
+    assert "Small objects fit worse, with a median IoU of 0.68 against 0.88" in prose
+    assert "The lowest median IoU is that of b (0.68)" in prose
+
+
+def test_a_class_with_one_box_that_is_not_found_is_a_likely_mislabel():
+    truth = truth_of(*[[(BOX, 0)]] * 30, [(BOX, 2)])
+    said = "The class c is a likely mislabel: it has one box, in 31.png."
+    assert said in eval_report(truth, results_of(*[[(BOX, 0, 0.9)]] * 31)).prose
+    assert said not in eval_report(truth, results_of(*[[(BOX, 0, 0.9)]] * 30, [(BOX, 2, 0.9)])).prose
 
 
 @pytest.mark.parametrize(
