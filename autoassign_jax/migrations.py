@@ -45,6 +45,7 @@ BEFORE_THEY_EXISTED = {
     "model.point_offset": 0.0,
     "model.norm": "group",
     "model.matmul_precision": "default",
+    "model.backbone.family": "resnet",
     "model.backbone.vit.trained_blocks": 0,
     "model.backbone.vit.detail_weights": "timm/resnet18.a1_in1k",
     "model.backbone.vit.blocks": None,
@@ -67,6 +68,7 @@ BEFORE_THEY_EXISTED = {
     "data.augment.mosaic_probability": 0.0,
     "data.augment.mosaic_until": 0.85,
     "optimizer.build": None,
+    "schedule.usual_steps": 700,
 }
 """For each field that a stored config may lack, the value that gives its behaviour. Defaults may change."""
 _BEFORE_THE_PACKAGED_HEAD = {

@@ -23,11 +23,15 @@ from autoassign_jax import (
 
 
 def get_config() -> Config:
+    model = load_config("finetune_auto").model
+    frozen = dataclasses.replace(
+        model.backbone, frozen_stages=4
+    )  # a head must fit the backbone as the hub has it
     return Config(
         out="runs/pretrain",
         batch_size=AUTO,
         min_images_per_step=4,
-        model=dataclasses.replace(load_config("finetune_auto").model, strides=(8, 16, 32, 64)),
+        model=dataclasses.replace(model, backbone=frozen, strides=(8, 16, 32, 64)),
         loss=LossConfig(force_topk=True),
         data=DataConfig(
             default="none",

@@ -142,13 +142,14 @@ class ViTConfig(Validated):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackboneConfig(Validated):
-    """The backbone: a ResNet, DINOv2, or a network of your own.
+    """The backbone: a ResNet, MobileNetV4, DINOv2, or a network of your own.
 
     The weights decide which. With DINOv2, the fields of the ResNet are those of the one beside it.
 
     Attributes:
         weights: The pretrained weights, as a Hugging Face hub name, a URL or a file. `NAME@REVISION` picks a
             commit. None trains from scratch, with GroupNorm in place of frozen batch norm.
+        family: The kind of convolutional network. Weights overrule it. MobileNet has one depth and width.
         depth: The number of layers. None takes it from the weights, or is 50 without any.
         width: The channels of the stem. None takes them from the weights, or is 64 without any.
         style: Where a block strides, and how pixels are normalised. None takes it from the weights' source.
@@ -166,6 +167,7 @@ class BackboneConfig(Validated):
     _prefix = "model.backbone."
 
     weights: str | None = CAFFE_RESNET_50
+    family: Literal["resnet", "mobilenet"] = "resnet"
     depth: Depth | None = None
     width: int | None = positive(None)
     style: Style | None = None
@@ -181,7 +183,7 @@ class BackboneConfig(Validated):
 
     @property
     def has_batch_norm(self) -> bool:
-        """Pretrained ResNets come with frozen batch norm. One that trains from scratch needs GroupNorm."""
+        """Pretrained networks come with frozen batch norm. One that trains from scratch needs GroupNorm."""
         return self.weights is not None and not (self.vit.blocks and self.vit.detail_weights is None)
 
     @property
@@ -262,7 +264,7 @@ class ModelConfig(Validated):
     def resolved(self) -> Self:
         """The same architecture, with nothing left to a default or to the name of a file."""
         backbone = dataclasses.replace(self.backbone, style=self.backbone.resolved_style)
-        if backbone.build is None:
+        if backbone.build is None and backbone.family == "resnet":
             depth, width = backbone.depth or DEFAULT_DEPTH, backbone.width or DEFAULT_WIDTH
             backbone = dataclasses.replace(backbone, depth=depth, width=width)
         return dataclasses.replace(self, backbone=backbone)

@@ -77,6 +77,7 @@ class ScheduleConfig(Validated):
             unless they are given. As a flag, it overrules the config's `steps`, `min_steps` and `max_steps`.
         steps: Train for so many steps instead, with the drops rescaled. The warm-up shrinks in proportion, to
             at most a tenth of the run.
+        usual_steps: What "auto" gives a few hundred photos on a CPU. Other lengths are in proportion.
         min_steps: A small data set gets more epochs, to reach this many steps.
         max_steps: A large data set gets fewer epochs, to stay within this many steps.
         warmup_steps: The learning rate rises linearly for so many steps.
@@ -94,6 +95,7 @@ class ScheduleConfig(Validated):
 
     epochs: OrAuto[int] = positive(12)
     steps: OrAuto[int | None] = positive(None)
+    usual_steps: int = positive(700)
     min_steps: int = positive(1)
     max_steps: int | None = positive(None)
     warmup_steps: int = at_least(1000, 0)

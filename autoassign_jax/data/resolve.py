@@ -23,6 +23,7 @@ from autoassign_jax.data.plan import cached_sides, canvas_side
 from autoassign_jax.data.resize import scale_in_prediction
 from autoassign_jax.data.symmetry import Symmetry
 from autoassign_jax.errors import InputError, require
+from autoassign_jax.ops.process import has_accelerator, images_per_device
 
 logger = logging.getLogger(__name__)
 
@@ -42,14 +43,14 @@ FLIP_PROBABILITY = 0.5
 TOKEN_PIXELS = 16 * 16
 """Work and memory are counted in tokens, which are cells of the network's input."""
 DETECTIONS_PER_OBJECT, CANDIDATES_PER_DETECTION = 1.5, 5
-STEPS, USUAL_SET_TOKENS = 700, (100_000, 300_000)
-"""The steps for a set of so many tokens. A larger set gets more, and a smaller one fewer."""
+USUAL_SET_TOKENS = (100_000, 300_000)
+"""A set of so many tokens gets `schedule.usual_steps`. A larger set gets more, and a smaller one fewer."""
 LARGE_SET_POWER, SMALL_SET_POWER = 0.5, 0.35
 """Beyond those sizes, the steps follow these powers of the size."""
 SECOND_ROUND = 0.5
 """The share of those steps that a run gets which starts from a trained detector."""
-ACCELERATOR_BATCH, ACCELERATOR_STEPS = 8, 2
-"""On a GPU or TPU, a batch has at least so many images, and a run so many times the steps."""
+ACCELERATOR_STEPS = 2
+"""On a GPU or TPU, a run gets so many times the steps."""
 MIN_STEPS, STEP_MULTIPLE = 100, 20
 VIEW_TOKENS_PER_CROP, MAX_VIEWS = 170, 16
 """So many tokens get their features computed for each crop that the run trains on."""
@@ -111,7 +112,7 @@ def resolve_for(config: Config, dataset: Dataset) -> Config:
             resolved = with_fields(resolved, values)
             made.append(choice._replace(values=values))
 
-    is_accelerated = "batch_size" in undecided and _has_accelerator()
+    is_accelerated = "batch_size" in undecided and has_accelerator()
     if "batch_size" in undecided:
         apply(_batch_size(resolved))
     train = _training_images(dataset, config)
@@ -132,33 +133,57 @@ def resolve_for(config: Config, dataset: Dataset) -> Config:
 def resolve_cache(config: Config, train: Dataset, val: Dataset, token_bytes: int) -> Config:
     """Choose the `CHOSEN_FOR_BACKBONE`, for one whose cached features take so many bytes a token."""
     undecided, config = auto_fields(config), without_auto(config)
-    schedule, steps_per_epoch = config.schedule, math.ceil(len(train) / config.batch_size)
-    crops = config.batch_size * (schedule.steps or schedule.within_limits(schedule.epochs * steps_per_epoch))
-    side = canvas_side(config.data, config.decode.tile) or config.data.resize.long_side
-    seen, longest = _seen_sizes(config, train), max(side, config.data.cached_side)
-    zooms = np.geomspace(*config.data.augment.scale_range, 9)
-    view = np.mean([cached_sides(seen * zoom, longest).prod(axis=1).sum() for zoom in zooms]) / TOKEN_PIXELS
-    room = config.data.cache_gib * 2**30 / token_bytes if token_bytes else 0
-
-    choices, views = [], config.data.cached_views * bool(token_bytes)
+    work, choices = _Work.of(config, train, token_bytes), []
+    views = config.data.cached_views if token_bytes else 0
     if _CACHED_VIEWS in undecided and token_bytes:
-        wanted = round(VIEW_TOKENS_PER_CROP * crops / view)
-        views, gib = min(max(wanted, 1), MAX_VIEWS, int(CACHE_FILL * room / view)), view * token_bytes / 2**30
-        kept = (
-            f"The frozen backbone keeps its features for so many copies of each image: {views * gib:.1f} GiB."
-        )
-        too_large = f"The features would take {gib:.1f} GiB, too much for --data.cache-gib, so none are kept."
-        choices.append(_Choice({_CACHED_VIEWS: views}, kept if views else too_large))
+        choices.append(_views(work))
+        views = choices[-1].values[_CACHED_VIEWS]
     if _EVALUATIONS in undecided:
-        tokens = _seen_sizes(config, val).prod(axis=1).sum() / TOKEN_PIXELS
-        tokens *= TILE_OVERHEAD if config.decode.tile else 1
-        anew = tokens - max(room - views * view, 0) * bool(views)
-        trained = views * view or crops * side**2 / TOKEN_PIXELS
-        count = min(EVALUATIONS, 1 + int(EVALUATION_SHARE * trained / anew)) if anew > 0 else EVALUATIONS
-        reason = "They give the report its AP curve." if count == EVALUATIONS else "More would take long."
-        choices.append(_Choice({_EVALUATIONS: count}, reason))
+        choices.append(_evaluations(config, val, work, views))
     _log("this backbone", choices)
     return with_fields(config, {name: value for values, _ in choices for name, value in values.items()})
+
+
+class _Work(NamedTuple):
+    """The sizes of a run that decide what is worth caching."""
+
+    crops: int
+    crop_tokens: float
+    view_tokens: float
+    """Those of one cached copy of every image."""
+    room_tokens: float
+    token_bytes: int
+
+    @classmethod
+    def of(cls, config: Config, train: Dataset, token_bytes: int) -> Self:
+        schedule, steps_per_epoch = config.schedule, math.ceil(len(train) / config.batch_size)
+        steps = schedule.steps or schedule.within_limits(schedule.epochs * steps_per_epoch)
+        side = canvas_side(config.data, config.decode.tile) or config.data.resize.long_side
+        seen, longest = _seen_sizes(config, train), max(side, config.data.cached_side)
+        zooms = np.geomspace(*config.data.augment.scale_range, 9)
+        view = np.mean([cached_sides(seen * zoom, longest).prod(axis=1).sum() for zoom in zooms]).item()
+        room = config.data.cache_gib * 2**30 / token_bytes if token_bytes else 0
+        return cls(steps * config.batch_size, side**2 / TOKEN_PIXELS, view / TOKEN_PIXELS, room, token_bytes)
+
+
+def _views(work: _Work) -> _Choice:
+    wanted = round(VIEW_TOKENS_PER_CROP * work.crops / work.view_tokens)
+    views = min(max(wanted, 1), MAX_VIEWS, int(CACHE_FILL * work.room_tokens / work.view_tokens))
+    gib = work.view_tokens * work.token_bytes / 2**30
+    kept = f"The frozen backbone keeps its features for so many copies of each image: {views * gib:.1f} GiB."
+    too_large = f"The features would take {gib:.1f} GiB, too much for --data.cache-gib, so none are kept."
+    return _Choice({_CACHED_VIEWS: views}, kept if views else too_large)
+
+
+def _evaluations(config: Config, val: Dataset, work: _Work, views: int) -> _Choice:
+    tokens = _seen_sizes(config, val).prod(axis=1).sum() / TOKEN_PIXELS
+    tokens *= TILE_OVERHEAD if config.decode.tile else 1
+    cached = views * work.view_tokens
+    anew = tokens - max(work.room_tokens - cached, 0) if views else tokens
+    trained = cached or work.crops * work.crop_tokens
+    count = min(EVALUATIONS, 1 + int(EVALUATION_SHARE * trained / anew)) if anew > 0 else EVALUATIONS
+    reason = "They give the report its AP curve." if count == EVALUATIONS else "More would take long."
+    return _Choice({_EVALUATIONS: count}, reason)
 
 
 def _seen_sizes(config: Config, dataset: Dataset) -> Float[np.ndarray, "images 2"]:
@@ -207,18 +232,10 @@ class _Profile:
         return float(np.quantile(values, share, weights=self.weights, method="inverted_cdf"))
 
 
-def _has_accelerator() -> bool:
+def _batch_size(config: Config) -> _Choice:
     import jax  # check-data gives the batch size, so it does without, and takes no accelerator's memory
 
-    return jax.default_backend() != "cpu"
-
-
-def _batch_size(config: Config) -> _Choice:
-    import jax
-
-    devices, least = jax.device_count(), config.min_images_per_step
-    if _has_accelerator():
-        least = max(least, ACCELERATOR_BATCH)
+    devices, least = jax.device_count(), max(config.min_images_per_step, images_per_device())
     size = devices * math.ceil(least / devices)
     return _Choice({"batch_size": size}, "It is the least that gives each device enough work.")
 
@@ -280,7 +297,7 @@ def _detections(config: Config, profile: _Profile) -> Iterator[_Choice]:
 def _steps(config: Config, profile: _Profile, *, is_accelerated: bool) -> Iterator[_Choice]:
     pixels = (profile.image_sizes.prod(axis=1) * _scales(config, profile.image_sizes) ** 2).sum()
     few, many = (pixels / TOKEN_PIXELS / tokens for tokens in USUAL_SET_TOKENS)
-    steps = STEPS * min(few, 1) ** SMALL_SET_POWER * max(many, 1) ** LARGE_SET_POWER
+    steps = config.schedule.usual_steps * min(few, 1) ** SMALL_SET_POWER * max(many, 1) ** LARGE_SET_POWER
     steps *= (SECOND_ROUND if config.init_from else 1) * (ACCELERATOR_STEPS if is_accelerated else 1)
     steps = config.schedule.within_limits(max(STEP_MULTIPLE * round(steps / STEP_MULTIPLE), MIN_STEPS))
     side = canvas_side(config.data, config.decode.tile) or config.data.resize.long_side

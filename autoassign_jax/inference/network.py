@@ -23,10 +23,9 @@ from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.decode import decode
 from autoassign_jax.models.features import KeptFeatures
 from autoassign_jax.ops.compiler import one_at_a_time
+from autoassign_jax.ops.process import images_per_device
 from autoassign_jax.structures import Detections, HeadOutputs, Prediction
 
-ACCELERATOR_BATCH = 8
-"""Images per call and device on a GPU or TPU. A CPU is fastest with one, whose maps stay in its cache."""
 GROWTH = 4
 """The factor by which the sizes of `decode` grow for a crowd. Each size costs a compilation."""
 
@@ -61,10 +60,6 @@ class _Decoded(NamedTuple):
     detections: Detections
     candidates_needed: Int[Array, " batch"]
     outputs: HeadOutputs
-
-
-def images_per_device() -> int:
-    return 1 if jax.default_backend() == "cpu" else ACCELERATOR_BATCH
 
 
 class Network:

@@ -60,6 +60,10 @@ def to_mmdet(model: AutoAssign) -> Tensors:
         not model.config.backbone.vit.blocks,
         "mmdetection has no DINOv2 backbone with a ResNet beside it. Export the model as stablehlo or onnx.",
     )
+    require(
+        model.config.backbone.family == "resnet",
+        "mmdetection has no MobileNetV4 backbone. Export the model as stablehlo or onnx.",
+    )
     state = {
         mmdet_name(name, model.config): np.asarray(x.transpose(_TO_OIHW) if x.ndim == 4 else x, order="C")
         for name, x in tensors_of(model).items()

@@ -1,4 +1,4 @@
-"""A ResNet, DINOv2 or a module of the user's, each in the one form that the network uses."""
+"""A ResNet, MobileNet, DINOv2 or a module of the user's, each in the one form that the network uses."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from autoassign_jax.config.model import STRIDES, BackboneSpec, ModelConfig, Pixe
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.geometry import fit_strides
 from autoassign_jax.models.dinov2 import Dinov2
+from autoassign_jax.models.mobilenet import MobileNet
 from autoassign_jax.models.resnet import ResNet
 from autoassign_jax.ops.layers import Map
 
@@ -49,22 +50,15 @@ def build_backbone(
     if config.backbone.build:
         module = _users_module(config.backbone.build, config.dtype, rngs)
         return module, _users_interface(module, config, image_shape)
-    if config.backbone.vit.blocks:
-        dinov2 = Dinov2(config, rngs=rngs)
-        return dinov2, BackboneInterface(
-            strides=dinov2.strides,
-            channels=dinov2.channels,
-            pixels=config.backbone.pixels,
-            run=Dinov2.__call__,
-            freeze_pretrained=Dinov2.freeze_pretrained,
-        )
-    resnet = ResNet(config, rngs=rngs)
-    return resnet, BackboneInterface(
-        strides=resnet.strides,
-        channels=resnet.channels,
+    convolutional = MobileNet if config.backbone.family == "mobilenet" else ResNet
+    kind = Dinov2 if config.backbone.vit.blocks else convolutional
+    built_in = kind(config, rngs=rngs)
+    return built_in, BackboneInterface(
+        strides=built_in.strides,
+        channels=built_in.channels,
         pixels=config.backbone.pixels,
-        run=ResNet.__call__,
-        freeze_pretrained=ResNet.freeze_pretrained,
+        run=kind.__call__,
+        freeze_pretrained=kind.freeze_pretrained,
     )
 
 

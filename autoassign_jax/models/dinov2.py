@@ -54,6 +54,7 @@ class Dinov2(nnx.Module):
 
     Attributes:
         feature_widths: As the function of that name gives them.
+        is_detail_frozen: Likewise.
     """
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
@@ -68,7 +69,7 @@ class Dinov2(nnx.Module):
         self.strides = (*strides, TOKEN_STRIDE, 2 * TOKEN_STRIDE)
         self.channels = (*channels[:-1], channels[-1] + spread, width, width)
         self.trained_blocks = config.backbone.vit.trained_blocks
-        self.feature_widths = feature_widths(config)
+        self.feature_widths, self.is_detail_frozen = feature_widths(config), is_detail_frozen(config)
 
     def __call__(self, images: Map | WithFeatures, *, remat: bool = False) -> list[Map]:
         if isinstance(images, WithFeatures):
@@ -94,6 +95,11 @@ class Dinov2(nnx.Module):
         self.detail.freeze_pretrained()
 
 
+def is_detail_frozen(config: ModelConfig) -> bool:
+    """Whether none of the ResNet beside the transformer trains."""
+    return config.backbone.has_batch_norm and config.backbone.frozen_stages >= DETAIL_STAGES
+
+
 def feature_widths(config: ModelConfig) -> tuple[int, ...]:
     """The channels of a token's frozen features: the transformer's, then those of each of the ResNet's maps.
 
@@ -102,8 +108,7 @@ def feature_widths(config: ModelConfig) -> tuple[int, ...]:
     backbone = config.resolved().backbone
     if backbone.vit.trained_blocks or not backbone.vit.width:
         return ()
-    is_frozen = backbone.has_batch_norm and backbone.frozen_stages >= DETAIL_STAGES
-    maps = output_channels(config, DETAIL_STAGES) if is_frozen else {}
+    maps = output_channels(config, DETAIL_STAGES) if is_detail_frozen(config) else {}
     return len(TAPS) * backbone.vit.width, *(count * (TOKEN_STRIDE // s) ** 2 for s, count in maps.items())
 
 

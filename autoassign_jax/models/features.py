@@ -11,26 +11,34 @@ import numpy as np
 from jaxtyping import Int, UInt8
 
 from autoassign_jax.config.model import ModelConfig
-from autoassign_jax.models.dinov2 import TOKEN_STRIDE, Dinov2, PackedDetail, TokenResize, feature_widths
+from autoassign_jax.models.dinov2 import (
+    TOKEN_STRIDE,
+    Dinov2,
+    PackedDetail,
+    TokenResize,
+    feature_widths,
+    is_detail_frozen,
+)
 from autoassign_jax.models.vit import PATCH
 from autoassign_jax.ops.compiler import compiled_once
 from autoassign_jax.ops.layers import Map
+from autoassign_jax.ops.process import images_per_device
 from autoassign_jax.structures import Features, WithFeatures
 
 Image = UInt8[np.ndarray, "_ _ 3"]
 
 FEATURE_DTYPE = np.dtype(np.float16)
 """It holds the features to three digits, in half the memory."""
-ACCELERATOR_BATCH = 8
-"""The images whose features a GPU or TPU computes at once. A CPU gains nothing from more than one."""
 TOKEN_MULTIPLE = 416
-"""The images of such a batch are padded to a multiple of so many tokens, which gives four lengths."""
+"""The images of a batch are padded to a multiple of so many tokens, which gives four lengths."""
 
 
 def token_bytes(architecture: ModelConfig) -> int:
     """The memory that a cache takes for each token of an image, or 0 for a backbone with nothing to cache."""
     widths = feature_widths(architecture)
-    pixels = 3 * TOKEN_STRIDE**2 if len(widths) == 1 else 0  # for a ResNet that trains
+    if not widths:
+        return 0
+    pixels = 0 if is_detail_frozen(architecture) else 3 * TOKEN_STRIDE**2
     return sum(widths) * FEATURE_DTYPE.itemsize + pixels
 
 
@@ -60,10 +68,10 @@ class FeatureExtractor:
         self, backbone: Dinov2, normalize: Callable[..., Map], *, batch_size: int | None = None
     ) -> None:
         self._vit, self._channels = jax.device_put(backbone.vit), sum(backbone.feature_widths)
-        self.replaces_pixels = len(backbone.feature_widths) > 1
+        self.replaces_pixels = backbone.is_detail_frozen
         self._detail = jax.device_put(PackedDetail(backbone.detail)) if self.replaces_pixels else None
         self._normalize = jax.jit(normalize)
-        self.batch_size = batch_size or (1 if jax.default_backend() == "cpu" else ACCELERATOR_BATCH)
+        self.batch_size = batch_size or images_per_device()
 
     def abstract(self, image_shape: Sequence[int]) -> jax.ShapeDtypeStruct:
         """The shape and dtype of the features of RGB images of this shape."""

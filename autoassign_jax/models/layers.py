@@ -7,7 +7,7 @@ from flax import nnx
 
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.ops.conv import TunedConvolution
-from autoassign_jax.ops.initializers import Initializer, constant, full, single_key
+from autoassign_jax.ops.initializers import Initializer, constant, full, normal, single_key
 from autoassign_jax.ops.layers import GroupNorm, Map
 
 NO_DECAY = "no_decay"
@@ -25,6 +25,7 @@ def conv(
     config: ModelConfig,
     *,
     stride: int = 1,
+    groups: int = 1,
     kernel_init: Initializer,
     bias: float | None = 0.0,
     rngs: nnx.Rngs,
@@ -36,6 +37,7 @@ def conv(
         (size, size),
         stride,
         padding=size // 2,
+        feature_group_count=groups,
         use_bias=bias is not None,
         kernel_init=kernel_init,
         bias_init=constant(bias or 0),
@@ -92,3 +94,35 @@ class FrozenBatchNorm(nnx.Module):
         factor = self.scale[...] * jax.lax.rsqrt(self.var[...] + self.epsilon)
         shift = self.bias[...] - self.mean[...] * factor
         return (x * factor[None, None, None] + shift[None, None, None]).astype(x.dtype)
+
+
+class ConvNorm(nnx.Module):
+    """A convolution of a backbone, and its norm layer."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        stride: int,
+        config: ModelConfig,
+        *,
+        groups: int = 1,
+        rngs: nnx.Rngs,
+    ) -> None:
+        he = normal(math.sqrt(2 * groups / (size * size * outputs)))
+        self.conv = conv(
+            inputs, outputs, size, config, stride=stride, groups=groups, kernel_init=he, bias=None, rngs=rngs
+        )
+        norm = FrozenBatchNorm if config.backbone.has_batch_norm else group_norm
+        self.norm = norm(outputs, config)
+
+    def __call__(self, x: Map) -> Map:
+        return self.norm(self.conv(x))
+
+
+def freeze_convolutions(*parts: nnx.Module) -> None:
+    for part in parts:
+        for _, layer in nnx.iter_modules(part):
+            if isinstance(layer, nnx.Conv):
+                layer.kernel = Frozen(layer.kernel.get_value())  # type: ignore[assignment]

@@ -1,13 +1,10 @@
 """ResNet-18 to 101 (He et al., 2016)."""
 
-import math
-
 from flax import nnx
 
 from autoassign_jax.config.model import ModelConfig
-from autoassign_jax.models.layers import Frozen, FrozenBatchNorm, conv, group_norm
+from autoassign_jax.models.layers import ConvNorm, freeze_convolutions
 from autoassign_jax.ops.compiler import recomputed
-from autoassign_jax.ops.initializers import normal
 from autoassign_jax.ops.layers import Map, max_pool, relu
 
 BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
@@ -16,31 +13,15 @@ BOTTLENECK_DEPTHS = (50, 101)
 BOTTLENECK_EXPANSION = 4
 
 
-class ConvNorm(nnx.Module):
-    """A convolution and its norm layer."""
-
-    def __init__(
-        self, inputs: int, outputs: int, size: int, stride: int, config: ModelConfig, *, rngs: nnx.Rngs
-    ) -> None:
-        he = normal(math.sqrt(2 / (size * size * outputs)))
-        self.conv = conv(inputs, outputs, size, config, stride=stride, kernel_init=he, bias=None, rngs=rngs)
-        norm = FrozenBatchNorm if config.backbone.has_batch_norm else group_norm
-        self.norm = norm(outputs, config)
-
-    def __call__(self, x: Map) -> Map:
-        return self.norm(self.conv(x))
-
-
 class Block(nnx.Module):
     """A residual block: two 3x3 convolutions, or a bottleneck of 1x1, 3x3 and 1x1."""
 
     def __init__(self, inputs: int, width: int, stride: int, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
+        self.outputs = width * _expansion(config)
         if config.backbone.depth in BOTTLENECK_DEPTHS:
-            self.outputs = width * BOTTLENECK_EXPANSION
             first, second = (stride, 1) if config.backbone.style == "caffe" else (1, stride)
             plan = [(inputs, width, 1, first), (width, width, 3, second), (width, self.outputs, 1, 1)]
         else:
-            self.outputs = width
             plan = [(inputs, width, 3, stride), (width, width, 3, 1)]
         self.layers = nnx.List([ConvNorm(*layer, config, rngs=rngs) for layer in plan])
         changes_shape = stride > 1 or inputs != self.outputs
@@ -54,11 +35,15 @@ class Block(nnx.Module):
         return relu(self.layers[-1](x) + shortcut)
 
 
+def _expansion(config: ModelConfig) -> int:
+    return BOTTLENECK_EXPANSION if config.backbone.depth in BOTTLENECK_DEPTHS else 1
+
+
 def output_channels(config: ModelConfig, stages: int) -> dict[int, int]:
     """By stride, the channels of the maps that a ResNet of so many stages gives."""
     backbone = config.resolved().backbone
     assert backbone.width
-    width = backbone.width * (BOTTLENECK_EXPANSION if backbone.depth in BOTTLENECK_DEPTHS else 1)
+    width = backbone.width * _expansion(config)
     first = 0 if config.strides[0] == STAGE_STRIDES[0] else 1
     return {STAGE_STRIDES[index]: width << index for index in range(first, stages)}
 
@@ -93,7 +78,4 @@ class ResNet(nnx.Module):
 
     def freeze_pretrained(self) -> None:
         """Stop training the `frozen_stages`: -1 is none, 0 the stem, 1 the stem and stage 1, and so on."""
-        for part in [self.stem, *self.stages][: self.frozen_stages + 1]:
-            for _, layer in nnx.iter_modules(part):
-                if isinstance(layer, nnx.Conv):
-                    layer.kernel = Frozen(layer.kernel.get_value())  # type: ignore[assignment]
+        freeze_convolutions(*[self.stem, *self.stages][: self.frozen_stages + 1])

@@ -2,11 +2,13 @@
 
 XLA's CPU convolution is quick forwards, but its gradients are several times slower than matrix products
 that compute the same. On a CPU, 3x3 layers therefore run as Winograd transforms, and the gradients of the
-others as products with their patches. GPUs and TPUs get XLA's own convolution throughout.
+others as products with their patches. Its depthwise convolution is slow both ways, and becomes a sum of
+shifted maps. GPUs and TPUs get XLA's own convolution throughout.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,10 +34,18 @@ class TunedConvolution:
     method: Convolution
 
     def __call__(self, x: Map, kernel: Array, strides: Sequence[int], padding: Any, **options: Any) -> Map:
-        factors = *options["lhs_dilation"], *options["rhs_dilation"], options["feature_group_count"]
-        if _is_plain(kernel.shape, strides, padding, factors):
-            return conv2d([x], kernel, stride=strides[0], method=self.method)[0]
-        return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
+        def native(x: Map, kernel: Array) -> Map:
+            return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
+
+        groups = options["feature_group_count"]
+        if _is_plain(kernel.shape, strides, padding, (*options["lhs_dilation"], *options["rhs_dilation"])):
+            if groups == 1:
+                return conv2d([x], kernel, stride=strides[0], method=self.method)[0]
+            if groups == x.shape[-1] == kernel.shape[-1] and self.method != "xla":
+                return _on_platform(
+                    functools.partial(_depthwise, stride=strides[0]), native, self.method, x, kernel
+                )
+        return native(x, kernel)
 
 
 def on_levels(convs: Sequence[nnx.Conv], levels: Sequence[Map], *, dtype: Any = None) -> list[list[Map]]:
@@ -63,7 +73,7 @@ def _can_join(conv: nnx.Conv, first: nnx.Conv) -> bool:
 
 
 def _is_plain(kernel_shape: Sequence[int], strides: Sequence[int], padding: Any, factors: Sequence) -> bool:
-    """Whether a convolution is square, odd, padded by half its size, and neither dilated nor grouped."""
+    """Whether a convolution is square, odd, and padded by half its size, with all `factors` 1."""
     size = kernel_shape[0]
     is_square = len(kernel_shape) == 4 and kernel_shape[1] == size and strides[0] == strides[1]
     is_centred = size % 2 == 1 and padding in (size // 2, [(size // 2, size // 2)] * 2)
@@ -106,6 +116,18 @@ def _by_patches(maps: Maps, kernel: Kernel, stride: int) -> Maps:
         matrix = kernel.reshape(-1, shape[-1])
         outputs.append((patches.reshape(-1, len(matrix)) @ matrix).reshape(shape))
     return outputs
+
+
+@functools.partial(jax.jit, static_argnames="stride")
+def _depthwise(x: Map, kernel: Float[Array, "size size 1 channels"], *, stride: int) -> Map:
+    (batch, height, width, channels), size = x.shape, len(kernel)
+    padded = jnp.pad(x, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
+
+    def term(row: int, column: int) -> Map:
+        start, end = (0, row, column, 0), (batch, row + height, column + width, channels)
+        return jax.lax.slice(padded, start, end, (1, stride, stride, 1)) * kernel[None, None, row, column]
+
+    return functools.reduce(jnp.add, itertools.starmap(term, np.ndindex(size, size)))
 
 
 def _cpu_forward(maps: Maps, kernel: Kernel, stride: int) -> Maps:

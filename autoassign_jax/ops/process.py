@@ -1,10 +1,13 @@
-"""The memory of this process: how much is left, and how the allocator holds it. This file imports no JAX."""
+"""What this process runs on: its kind of device, and its memory. Importing this file imports no JAX."""
 
 import ctypes
 import os
 import platform
 from pathlib import Path
 from typing import Any
+
+ACCELERATOR_BATCH = 8
+"""The images that keep a GPU or TPU busy. A CPU is fastest with one, whose maps stay in its cache."""
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MALLOC_SETTINGS = (
@@ -20,6 +23,17 @@ _CGROUP_FILES = {
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
 """By controller, for cgroup v2 and v1: the limit, the use, and the part of that which is idle cache."""
+
+
+def has_accelerator() -> bool:
+    import jax
+
+    return jax.default_backend() != "cpu"
+
+
+def images_per_device() -> int:
+    """How many images a device should be given at once."""
+    return ACCELERATOR_BATCH if has_accelerator() else 1
 
 
 def keep_freed_memory() -> None:

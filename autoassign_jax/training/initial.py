@@ -15,7 +15,7 @@ from autoassign_jax.config.records import to_record, with_fields
 from autoassign_jax.config.training import PACKAGED, Config
 from autoassign_jax.data.classes import classes_in_use
 from autoassign_jax.data.dataset import Dataset
-from autoassign_jax.data.resolve import resolve
+from autoassign_jax.data.resolve import resolve_for
 from autoassign_jax.errors import require
 from autoassign_jax.inference.detector import Detector
 from autoassign_jax.models.autoassign import AutoAssign
@@ -56,10 +56,8 @@ def build_model(config: Config, class_names: Sequence[str] | Dataset) -> AutoAss
     require(isinstance(config, Config), f"build_model takes a whole Config, not a {type(config).__name__}.")
     require(not isinstance(class_names, str), f"class_names must be a list of names, not {class_names!r}.")
     if isinstance(class_names, Dataset):
-        config, class_names = (
-            resolve(config, class_names),
-            classes_in_use(class_names, config.data).class_names,
-        )
+        dataset = classes_in_use(class_names, config.data)
+        config, class_names = resolve_for(config, dataset), dataset.class_names
     config = without_auto(config)
     wanted = dataclasses.replace(config.model, num_classes=len(class_names))
     new = functools.partial(

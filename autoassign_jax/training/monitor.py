@@ -60,7 +60,7 @@ class Monitor:
         self._skipped_in_a_row = 0
         self._since, self._waited = clock(), 0.0
         self._stretch, self._stretch_waited = 0.0, 0.0
-        self._may_warn = not plan.config.cached_views  # else the input may be the backbone's work
+        self._may_warn = not schedule.has_cache  # else the input may be the backbone's work
         self._recent_speeds = collections.deque[float](maxlen=RECENT_LINES)
         self._printed_at = -math.inf
         self._bar = progress_bar("", schedule.total_steps, completed=start, shown=is_leader())

@@ -137,8 +137,12 @@ def _with_stored_choices(config: Config, record: RunRecord) -> Config:
     """A run keeps the choices that it began with, whatever today's rules would say.
 
     What it was given is no choice of the data: after a trial with `--steps 20`, "auto" means another run.
+    The runtime's fields make no other run, so they keep their values in either case.
     """
-    stored, chosen = record.fields, {*record.chosen, "runtime.evaluations"}
+    stored, chosen = (
+        record.fields,
+        {*record.chosen, *(name for name in record.fields if name.startswith("runtime."))},
+    )
     if stored["batch_size"] < config.min_images_per_step:
         chosen.discard("batch_size")
     return with_fields(

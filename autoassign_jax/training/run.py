@@ -61,7 +61,9 @@ class Run:
         self._val_features = None
         if extractor and config.runtime.evaluations > 1:
             self._val_features = KeptFeatures(extractor, self.pipeline.room)
-        self.schedule = Schedule.of(config, self.pipeline.plan.steps_per_epoch)
+        self.schedule = Schedule.of(
+            config, self.pipeline.plan.steps_per_epoch, has_cache=extractor is not None
+        )
         self._devices = training_devices(config.batch_size)
         self._start: Checkpoint | None = start
         self._evaluated: Evaluated | None = None

@@ -24,15 +24,16 @@ class Schedule:
     steps_per_epoch: int
     total_steps: int
     warmup_steps: int
+    has_cache: bool
 
     @classmethod
-    def of(cls, config: Config, steps_per_epoch: int) -> Self:
+    def of(cls, config: Config, steps_per_epoch: int, *, has_cache: bool = False) -> Self:
         wanted = config.schedule
         total, warmup = wanted.within_limits(wanted.epochs * steps_per_epoch), wanted.warmup_steps
         if wanted.steps is not None:
             rescaled = round(wanted.steps * min(warmup / total, MAX_RESCALED_WARMUP))
             total, warmup = wanted.steps, min(warmup, max(rescaled, wanted.min_warmup_steps))
-        return cls(config, steps_per_epoch, total, warmup)
+        return cls(config, steps_per_epoch, total, warmup, has_cache)
 
     def learning_rate(self, step: int) -> float:
         """The rate of the update that follows `step` earlier ones."""
@@ -59,7 +60,7 @@ class Schedule:
 
     def evaluates_after(self, steps: int) -> bool:
         """True at the end of the run, and at the ends of evenly spaced rounds, or epochs, before it."""
-        length = CACHED_ROUND if self.config.data.cached_views else self.steps_per_epoch
+        length = CACHED_ROUND if self.has_cache else self.steps_per_epoch
         rounds, count = self.total_steps // length, self.config.runtime.evaluations
         done, within = divmod(steps, length)
         is_due = within == 0 and 0 < done < rounds and done * count // rounds > (done - 1) * count // rounds

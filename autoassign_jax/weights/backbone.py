@@ -1,4 +1,4 @@
-"""Pretrained backbones: find the weights, tell which ResNet or DINOv2 they are, and give them our names."""
+"""Pretrained backbones: find the weights, tell which network they are, and give them our names."""
 
 import dataclasses
 import json
@@ -23,8 +23,9 @@ from autoassign_jax.errors import InputError, require
 from autoassign_jax.mmdet.checkpoint import lookup, read_settings, style_of
 from autoassign_jax.mmdet.names import from_mmdet, resnet_size, state_dict_of
 from autoassign_jax.mmdet.pth import read_pth
+from autoassign_jax.models.mobilenet import MobileNet
 from autoassign_jax.models.resnet import BOTTLENECK_DEPTHS, ResNet
-from autoassign_jax.models.tensors import Tensors, shapes_of
+from autoassign_jax.models.tensors import Tensors, check_fit, shapes_of
 from autoassign_jax.models.vit import PATCH, TABLE_SIDE
 from autoassign_jax.weights.folder import read_safetensors
 from autoassign_jax.weights.hub import SETTINGS_FILE, WEIGHT_FILES, hub_weights, is_hub_name
@@ -34,6 +35,22 @@ logger = logging.getLogger(__name__)
 # The default weights, resnet50_msra, have a bias for the stem, which mmdetection leaves out too.
 _UNUSED_OF_RESNET = re.compile(r"(fc|classifier)\..*|conv1\.bias")
 _UNUSED_OF_DINOV2 = re.compile(r"embeddings\.mask_token|classifier\..*")
+_UNUSED_OF_MOBILENET = re.compile(r"(conv_head|norm_head|classifier)\..*|.*\.num_batches_tracked")
+_MOBILENET_NAMES = {
+    r"^conv_stem": "stem.conv",
+    r"^bn1": "stem.bn1",
+    r"^blocks\.4\.0": "blocks.3.6",
+    r"^blocks": "stages",
+    r"(stem|\d)\.(conv|bn)1?\.": r"\1.layer.\2.",
+    r"dw_start": "before",
+    r"pw_exp": "expand",
+    r"dw_mid": "within",
+    r"pw_proj": "project",
+    r"conv\.weight": "conv.kernel",
+    r"bn\.weight": "bn.scale",
+    r"\.bn\.(running_)?": ".norm.",
+}
+"""The replacements, in this order, that turn timm's names into ours."""
 _PATCHES = "embeddings.patch_embeddings.projection"
 
 
@@ -50,9 +67,11 @@ def read_backbone(config: BackboneConfig) -> tuple[BackboneConfig, Tensors]:
     """`config` completed from its weights, and these under their names in the backbone."""
     assert config.weights is not None
     weights = _read(config.weights)
+    config = dataclasses.replace(config, family="resnet")
     if not _is_dinov2(weights.state):
         no_vit = dataclasses.replace(config.vit, blocks=None, width=None)
-        return _resnet(dataclasses.replace(config, vit=no_vit), weights)
+        read = _mobilenet if _is_mobilenet(weights.state) else _resnet
+        return read(dataclasses.replace(config, vit=no_vit), weights)
 
     vit, transformer = _dinov2(config.vit, weights)
     detail: Tensors = {}
@@ -147,7 +166,7 @@ def _torchvision_name(name: str) -> str:
 
 
 def _hub_style(file: Path) -> Style | None:
-    """The style, if `file` describes a model of timm or transformers. That must be a plain ResNet."""
+    """The style, if `file` describes a model of timm or transformers. It must need nothing unusual."""
     try:
         settings: Any = json.loads(file.read_bytes())
     except (OSError, ValueError):
@@ -179,6 +198,36 @@ def _style_by_name(config: BackboneConfig, state: Tensors, source: object) -> St
     )
     logger.warning(message, source, style)
     return style
+
+
+def _is_mobilenet(state: Tensors) -> bool:
+    return "conv_stem.weight" in state
+
+
+def _mobilenet(config: BackboneConfig, weights: _Weights) -> tuple[BackboneConfig, Tensors]:
+    """From tensors as timm stores them."""
+    problem = f"{weights.source} is no ResNet, no DINOv2, and not timm's mobilenetv4_conv_small."
+    try:
+        if weights.hub_settings:
+            _hub_style(weights.hub_settings)
+    except InputError as error:
+        raise InputError(f"Cannot use {weights.source} as a backbone: {error}") from None
+    config = dataclasses.replace(config, family="mobilenet", depth=None, width=None, style="pytorch")
+    tensors = {
+        _mobilenet_name(name): x.transpose(2, 3, 1, 0) if x.ndim == 4 else x
+        for name, x in weights.state.items()
+        if not _UNUSED_OF_MOBILENET.fullmatch(name)
+    }
+    blank = nnx.eval_shape(lambda: MobileNet(ModelConfig(backbone=config), rngs=nnx.Rngs(0)))
+    check_fit(tensors, shapes_of(blank), problem)
+    logger.info("The backbone is a MobileNetV4, from %s.", weights.source)
+    return config, tensors
+
+
+def _mobilenet_name(name: str) -> str:
+    for theirs, ours in _MOBILENET_NAMES.items():
+        name = re.sub(theirs, ours, name)
+    return name
 
 
 def _is_dinov2(state: Tensors) -> bool:

@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.dinov2 import JOINING_LAYERS
-from autoassign_jax.models.tensors import Tensors, tensors_of
+from autoassign_jax.models.tensors import Tensors, leaves_of, tensors_of
 from autoassign_jax.weights.folder import read_safetensors
 
 FOLDER = Path(__file__).parent / "heads"
@@ -36,7 +36,7 @@ class PretrainedHead:
     @classmethod
     def of(cls, model: AutoAssign, class_names: list[str]) -> Self:
         tensors = tensors_of(model)
-        own = {stored: tensors[name] for name, stored in _stored_names(model, tensors).items()}
+        own = {stored: tensors[name] for name, stored in _stored_names(model).items()}
         return cls(tensors=own, class_names=class_names, needs=needs_of(model))
 
     @classmethod
@@ -55,7 +55,7 @@ class PretrainedHead:
 
     def tensors_for(self, model: AutoAssign) -> Tensors:
         """Those that `model` has too, by its names. A level that the head lacks gets none."""
-        names = _stored_names(model, tensors_of(model))
+        names = _stored_names(model)
         return {name: self.tensors[stored] for name, stored in names.items() if stored in self.tensors}
 
 
@@ -76,7 +76,7 @@ def _is_backbone(name: str) -> bool:
     return name.startswith("backbone.") and name.split(".")[1] not in JOINING_LAYERS
 
 
-def _stored_names(model: AutoAssign, tensors: Tensors) -> dict[str, str]:
+def _stored_names(model: AutoAssign) -> dict[str, str]:
     lists = {
         "backbone.detail_norms": model.interface.strides,
         "neck.laterals": model.neck.merged_strides,
@@ -90,4 +90,4 @@ def _stored_names(model: AutoAssign, tensors: Tensors) -> dict[str, str]:
             parts[2] = f"stride_{strides[int(parts[2])]}"
         return ".".join(parts)
 
-    return {name: stored(name) for name in tensors if not _is_backbone(name)}
+    return {name: stored(name) for name in leaves_of(model) if not _is_backbone(name)}
