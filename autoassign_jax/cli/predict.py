@@ -25,7 +25,8 @@ class Arguments(ModelFlags):
     model: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="MODEL")]
     """A run folder, a saved model, an mmdetection .pth, a Hugging Face hub name, or coco."""
     images: Annotated[tyro.conf.Positional[list[str]], tyro.conf.arg(metavar="FILES...")]
-    """Images, videos, folders (with their subfolders) or patterns such as 'photos/*.jpg'."""
+    """Images, videos, folders (with their subfolders), patterns such as 'photos/*.jpg', the addresses of
+    streams, or the numbers of cameras."""
     out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
     """Where to write. By default the first of predictions, predictions-2 and so on that is free."""
     overwrite: bool = False
@@ -36,6 +37,8 @@ class Arguments(ModelFlags):
     """Look for these classes only."""
     labels: Annotated[Literal["coco", "yolo", "voc"] | None, tyro.conf.DisallowNone] = None
     """Also write the images and their boxes to DIR/labels, as a data set to correct in a labelling tool."""
+    every: Annotated[int, tyro.conf.arg(metavar="N")] = 1
+    """Take only every Nth frame of a video."""
     pictures: bool = True
     """Whether to write the labelled pictures and videos."""
 
@@ -46,13 +49,14 @@ def main(argv: Sequence[str]) -> int:
     arguments.check(arguments.min_score)
 
     from autoassign_jax.inference.predictor import Predictor
+    from autoassign_jax.inference.sources import checked_every
     from autoassign_jax.predict.folder import Plan, claimed_folder
     from autoassign_jax.predict.inputs import find_files
     from autoassign_jax.predict.job import Job
     from autoassign_jax.remote import require_local
 
     require_local(arguments.out, "--out")
-    inputs = find_files(arguments.images)
+    every, inputs = checked_every(arguments.every), find_files(arguments.images)
     detector = arguments.load(arguments.model)
     predictor = Predictor(
         detector,
@@ -62,7 +66,9 @@ def main(argv: Sequence[str]) -> int:
     )
     min_score = detector.min_score if arguments.min_score is None else arguments.min_score
     settings = repr(dataclasses.replace(arguments, images=[], out=None, overwrite=False))
-    plan = Plan(inputs, settings, min_score, pictures=arguments.pictures, labels=arguments.labels)
+    plan = Plan(
+        inputs, settings, min_score, pictures=arguments.pictures, labels=arguments.labels, every=every
+    )
 
     with claimed_folder(arguments.out, plan, overwrite=arguments.overwrite) as folder:
         job = Job(detector, predictor, folder)
@@ -70,7 +76,8 @@ def main(argv: Sequence[str]) -> int:
             job.run()
         except KeyboardInterrupt:
             if job.done:
-                logger.info("Stopped. What was done is kept. To complete it, run the same command again.")
+                advice = "" if inputs.has_streams else " To complete it, run the same command again."
+                logger.info("Stopped. What was done is kept.%s", advice)
                 print(job.summary())
             raise
     require(job.done, "None of the images or videos could be read, so nothing was written.")

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from jaxtyping import Float, Int, UInt
+from jaxtyping import Float, Int, UInt, UInt8
 
 from autoassign_jax.data.dataset import THUMBNAIL, Sample, areas, shared_areas
 from autoassign_jax.data.file_names import base_name, image_stem, without_upload_prefix
@@ -42,6 +42,9 @@ COMPARED_BOXES = 200
 COLOUR_LIKENESS = 0.96
 COMPARED_SIDE, MAX_GREY_DIFFERENCE = 64, 24
 """Saving a picture again, or at another size, changes no cell of so fine a grid by more than this."""
+SCENE_SIDE, SCENE_CHANGE = 128, 12
+"""A frame shows something new if a cell of so fine a grid has changed by more than this, of 255. The mean of
+a cell hides a sensor's noise, but not a small object that has moved."""
 
 _ROBOFLOW_ENDING = re.compile(r"(_(jpe?g|png|bmp|webp))?\.rf\.[0-9a-f]{32}.*", re.IGNORECASE)
 _ORIENTATIONS = [(turns, is_mirrored) for is_mirrored in (False, True) for turns in range(4)]
@@ -205,3 +208,19 @@ def _standardised(grid: np.ndarray) -> Float[np.ndarray, "side side ..."]:
 
 def _fractions(sample: Sample) -> Float[np.ndarray, "boxes 4"]:
     return sample.boxes / ((sample.width, sample.height) * 2)
+
+
+class NewScenes:
+    """Tells which frames of a video are not nearly identical to the last that it called new."""
+
+    def __init__(self) -> None:
+        self._last: np.ndarray | None = None
+
+    def is_new(self, frame: UInt8[np.ndarray, "height width 3"]) -> bool:
+        height, width = (min(SCENE_SIDE, max(1, side // 4)) for side in frame.shape[:2])
+        cells = cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
+        is_alike = self._last is not None and self._last.shape == cells.shape
+        if is_alike and cv2.absdiff(cells, self._last).max() <= SCENE_CHANGE:
+            return False
+        self._last = cells
+        return True

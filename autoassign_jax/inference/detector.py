@@ -1,6 +1,8 @@
 """A trained model with all that it takes to use it: class names, image size and decoding."""
 
 import contextlib
+import itertools
+import numbers
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self, TypedDict, Unpack, overload
@@ -18,10 +20,11 @@ from autoassign_jax.data.dataset import Sample
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.resize import batch_shape, pad_batch, resized_size
 from autoassign_jax.errors import require
+from autoassign_jax.inference.live import Camera
 from autoassign_jax.inference.network import head_outputs
 from autoassign_jax.inference.predictor import Outcome, Predictor
 from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE, at_least, checked_min_score
-from autoassign_jax.inference.sources import AnyImage, images_in, open_video, pixels_of
+from autoassign_jax.inference.sources import AnyImage, checked_every, images_in, open_video, pixels_of
 from autoassign_jax.losses.assignment import Assignment, assign
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.structures import Prediction, Targets
@@ -153,8 +156,9 @@ class Detector:
 
     def stream(
         self,
-        frames: Iterable[AnyImage] | str | os.PathLike[str],
+        frames: Iterable[AnyImage] | str | os.PathLike[str] | int,
         *,
+        every: int = 1,
         min_score: float | None = None,
         classes: Sequence[str] | None = None,
         tile: int | None = None,
@@ -162,35 +166,32 @@ class Detector:
     ) -> Iterator[Prediction]:
         """Find the objects in each of any number of frames, such as those of a video or a camera.
 
-        While the network works on one frame, a thread takes the next from `frames`, and no more.
+        While the network works on one frame, a thread takes the next from `frames`, and no more. A
+        camera or a live stream never falls behind: it skips to its newest frame.
 
         Args:
             frames: Any iterable of what `predict` takes as an image, which may be endless. Or the path of a
-                video file or a folder.
+                video file or a folder, a stream's address, or a camera's number.
+            every: Take only the first of so many frames.
             min_score, classes, tile, max_detections: As for `predict`.
 
         Returns:
-            An iterator with the prediction of each frame, in order.
+            An iterator with the prediction of each frame that is taken, in order.
 
         Example:
             >>> frames = (scene.image for scene in generate_scenes(3, seed=7))
             >>> len([prediction.boxes for prediction in Detector.load("runs/quickstart").stream(frames)])
             3
         """
-        if _is_folder(frames):
-            frames = images_in(_expanded(frames))
-        elif isinstance(frames, str | os.PathLike):
-            frames = (pixels for pixels, _ in open_video(_expanded(frames)))
-        is_one_image = isinstance(frames, bytes) or getattr(frames, "shape", ())[2:] == (3,)
-        require(
-            isinstance(frames, Iterable) and not is_one_image,
-            "stream takes an iterable of images, a video file or a folder. For one image, use predict.",
-        )
         least = self._threshold(min_score)
         predictor = Predictor(
             self, min_score=least, classes=classes, tile=tile, max_detections=max_detections
         )
-        return _predictions(predictor.each(frames, _own_pixels, workers=1, is_live=True), least)
+        images, is_live = _frames_of(frames, checked_every(every))
+        # A live frame that was read ahead would be old by its turn.
+        return _predictions(
+            predictor.each(images, _own_pixels, workers=int(not is_live), one_by_one=True), least
+        )
 
     def _threshold(self, min_score: float | None) -> float:
         return checked_min_score(self.min_score if min_score is None else min_score)
@@ -222,6 +223,23 @@ class Detector:
         outputs = head_outputs(self.model, *pad_batch([image], batch_shape(size, self.resize), batch_size=1))
         targets = Targets(boxes[None].astype(np.float32), labels[None], np.ones((1, len(labels)), bool))
         return image, assign(outputs, self.model.prior, targets, config)
+
+
+def _frames_of(source: Any, every: int) -> tuple[Iterable[AnyImage], bool]:
+    """The frames of what `stream` takes, and whether they are live."""
+    if _is_folder(source):
+        return images_in(_expanded(source))[::every], False
+    is_camera = isinstance(source, numbers.Integral) and not isinstance(source, bool)
+    if is_camera or isinstance(source, str | os.PathLike):
+        video = Camera(int(source), every=every) if is_camera else open_video(_expanded(source), every=every)
+        return (pixels for pixels, _ in video), video.is_live
+    is_one_image = isinstance(source, bytes) or getattr(source, "shape", ())[2:] == (3,)
+    require(
+        isinstance(source, Iterable) and not is_one_image,
+        "stream takes an iterable of images, a video file, a folder, an address or a camera's number. For "
+        "one image, use predict.",
+    )
+    return itertools.islice(source, 0, None, every), False
 
 
 def _predictions(

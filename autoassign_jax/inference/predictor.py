@@ -94,12 +94,12 @@ class Predictor:
         )
 
     def each(
-        self, items: Iterable[T], read: Callable[[T], Pixels], *, workers: int = 0, is_live: bool = False
+        self, items: Iterable[T], read: Callable[[T], Pixels], *, workers: int = 0, one_by_one: bool = False
     ) -> Generator[tuple[T, Outcome], None, None]:
         """Each item in order, with what was found in the image that `read` gives for it, or with its error.
 
-        Images are read as they are needed, so any number of them fits in memory. If the source `is_live`,
-        as a camera is, no image waits for those that follow to fill a batch.
+        Images are read as they are needed, so any number of them fits in memory. With `one_by_one`,
+        no image waits for those that follow to fill a batch.
         """
 
         def load(item: T) -> tuple[T, Input | InputError | OSError]:
@@ -109,7 +109,7 @@ class Predictor:
                 return item, error
 
         batch_size = self._network.batch_size
-        at_once = 1 if is_live or batch_size == 1 else BATCHES_AT_ONCE * batch_size
+        at_once = 1 if one_by_one or batch_size == 1 else BATCHES_AT_ONCE * batch_size
         if self._decode.tile:  # such an image may be huge, and takes far longer to search than to read
             at_once, workers = 1, 0
         with contextlib.closing(prefetched(load, items, workers=workers)) as loaded:

@@ -5,16 +5,17 @@
 
 import importlib
 import logging
+import numbers
 import os
 from collections.abc import Iterator
-from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from autoassign_jax.data.images import IMAGE_SUFFIXES, ImageLike, as_rgb, decode_image
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError, require
+from autoassign_jax.inference.live import SCHEMES, Camera, camera_number, is_address, public_name
 from autoassign_jax.remote import require_local
 
 if TYPE_CHECKING:
@@ -33,16 +34,6 @@ _USUAL_VIDEO_SUFFIXES = frozenset(
 AnyImage = ImageLike | bytes | bytearray | memoryview
 
 
-class FrameInfo(NamedTuple):
-    """When and how a video's frame is shown. Times are in seconds, from the first frame."""
-
-    number: int
-    time: Fraction
-    duration: Fraction
-    pixel_aspect: Fraction
-    """The width of a pixel over its height."""
-
-
 class NoVideoError(InputError):
     """A file opens, but holds only sound or a single picture."""
 
@@ -53,6 +44,10 @@ def pixels_of(image: Any) -> Pixels:
         return decode_image(bytes(image), name="given as bytes")
     if not isinstance(image, str | os.PathLike):
         return as_rgb(image)
+    require(
+        not is_address(os.fspath(image)),
+        "An image must be a local path, not a network address. Give a stream to Detector.stream.",
+    )
     refuse_address(image)
     try:
         return as_rgb(image)
@@ -62,24 +57,39 @@ def pixels_of(image: Any) -> Pixels:
         raise
 
 
-def open_video(path: str) -> "Video":
+def open_video(source: str, *, every: int = 1) -> "Video | Camera":
+    """The frames of a file, a stream's address or a camera's number, or every so many of them."""
+    number = camera_number(source)
+    return _video(source, every=every) if number is None else Camera(number, every=every)
+
+
+def checked_every(every: Any) -> int:
+    is_count = isinstance(every, numbers.Integral) and not isinstance(every, bool)
+    require(is_count and every > 0, f"--every must be a whole number above 0, not {every!r}.")
+    return int(every)
+
+
+def _video(source: str, *, every: int) -> "Video":
     """PyAV is imported only now. Its wheels bundle encoders under the GPL, so some installations lack it."""
-    refuse_address(path)
-    require(os.path.isfile(path), f"Cannot read the video {path}: there is no such file.")
+    if not is_address(source):
+        refuse_address(source)
+        require(os.path.isfile(source), f"Cannot read the video {source}: there is no such file.")
     try:
         importlib.import_module("av")
     except ImportError as error:
-        raise InputError(f"Cannot read {path} as a video without PyAV: pip install av") from error
+        raise InputError(
+            f"Cannot read {public_name(source)} as a video without PyAV: pip install av"
+        ) from error
     from autoassign_jax.inference.video import Video
 
-    return Video(path)
+    return Video(source, every=every)
 
 
 def is_video(path: str) -> bool:
     """Whether FFmpeg finds moving pictures in a file, or its name says that it should."""
     is_named_so = suffix_of(path) in _USUAL_VIDEO_SUFFIXES
     try:
-        video = open_video(path)
+        video = _video(path, every=1)
         # FFmpeg guesses at the format of any bytes, so only a decoded frame is proof.
         return is_named_so or next(iter(video), None) is not None
     except NoVideoError:
@@ -89,7 +99,8 @@ def is_video(path: str) -> bool:
 
 
 def refuse_address(source: str | os.PathLike[str]) -> None:
-    require_local(source, "An image or video", "Download the file, or record the camera or stream to one.")
+    advice = f"Download the file. The address of a stream starts with one of {'://, '.join(SCHEMES)}://."
+    require_local(source, "An image or video", advice)
 
 
 def suffix_of(name: str) -> str:

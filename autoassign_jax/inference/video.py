@@ -1,6 +1,6 @@
-"""Video files, told by their content and read frame by frame as a player shows them.
+"""Videos, read frame by frame as a player shows them.
 
-Only `sources.open_video` imports this module, since it needs PyAV.
+Only `sources` imports this module, since it needs PyAV.
 """
 
 import collections
@@ -10,47 +10,26 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from fractions import Fraction
-from pathlib import Path
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.stream import Disposition
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from av.video.stream import VideoStream
 
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.inference.sources import FrameInfo, NoVideoError
+from autoassign_jax.inference.containers import is_endless, open_container, reason_of
+from autoassign_jax.inference.live import USUAL_RATE, FrameInfo, is_address, newest, public_name
 
 logger = logging.getLogger(__name__)
 
-_TEXT = {"tty", "bin", "adf", "idf", "xbin"}
-"""FFmpeg plays text files as a terminal would show them."""
-_PLAYLISTS = {"concat", "dash", "hls", "imf", "rtp", "rtsp", "sap", "sdp", "webm_dash_manifest"}
-_STILLS = {"image2", "image2pipe", "alias_pix", "brender_pix", "fits", "frm", "ico", "iff", "msp", "txd"}
-_STILL_OR_MOVING = {"jpeg_pipe", "gif", "apng"}
-"""Raw Motion JPEG is one JPEG file after another. The other `_pipe` formats are stills."""
-_PHOTO_BRANDS = {"avif", "crx ", "heic", "heix", "mif1"}
-"""Photos in the container of MP4: AVIF, Canon's raw format and HEIF."""
-_COVERS = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
-
-_FORMATS = {name for name in av.formats_available if not name.endswith("_pipe")} | _STILL_OR_MOVING
-_SEARCHED_SECONDS = 600
-"""Some formats have no list of their streams, and the first frame may come long after the first sound."""
-_OPTIONS = {
-    "protocol_whitelist": "file",
-    "format_whitelist": ",".join(sorted(_FORMATS - _TEXT - _PLAYLISTS - _STILLS)),
-    "fflags": "-genpts",  # the timestamps that PyAV has made up are out of order in an AVI with B-frames
-    "analyzeduration": str(_SEARCHED_SECONDS * av.time_base),
-}
-
-_USUAL_RATE = Fraction(25)
 _MOST_FAILED_READS = 1000
 """After so many in a row, the rest of the file counts as lost."""
+_LOST_CONNECTION = (av.ExitError, av.error.TimeoutError, av.error.ConnectionResetError)
 _SLACK_FRAMES = 3
 """A header's length is rounded, and not every format says how long the last frame lasts."""
 _GAP_FRAMES = 1.5
@@ -63,83 +42,60 @@ _Decoded = tuple[av.VideoFrame, FrameInfo]
 
 
 class Video:
-    """A video file. Raises `InputError` for all else that FFmpeg opens: a still, a text or a playlist."""
+    """A video file or a stream's address, to be read once. A live stream skips to its newest frame.
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        with _opened(path) as (container, stream):
-            self.length = stream.frames or None
-            """The number of frames, if the header gives it."""
-            if container.format.name in _STILL_OR_MOVING and not _has_two_pictures(container, stream):
-                raise _no_video(path)
+    Attributes:
+        length: The number of frames that it gives, if the header tells.
+        is_live: Whether it is a stream without a known end.
+    """
+
+    def __init__(self, source: str, *, every: int = 1) -> None:
+        self._name, self._every = public_name(source), every
+        self._container, self._stream = open_container(source)
+        self.length = math.ceil(self._stream.frames / every) or None
+        self.is_live = is_address(source) and is_endless(self._container, self._stream)
 
     def __iter__(self) -> Iterator[tuple[Pixels, FrameInfo]]:
         """The frames, deinterlaced, in RGB and upright. Damage is logged and passed over."""
         reformatter = VideoReformatter()
-        try:
-            for (is_interlaced, *_), run in itertools.groupby(_decoded_frames(self._path), key=_kind):
-                for frame, info in _deinterlaced(run) if is_interlaced else run:
+        with contextlib.closing(newest(self._wanted()) if self.is_live else self._wanted()) as frames:
+            try:
+                for frame, info in frames:
                     yield _upright(_rgb(frame, reformatter), frame, info)
-        except av.FFmpegError as error:
-            raise InputError(
-                f"Cannot read the video {self._path}: its frames do not convert to RGB ({error.strerror}). "
-                "Save it again as MP4 with H.264."
-            ) from error
+            except av.FFmpegError as error:
+                raise InputError(
+                    f"Cannot read the video {self._name}: its frames do not convert to RGB "
+                    f"({error.strerror}). Save it again as MP4 with H.264."
+                ) from error
 
+    def _wanted(self) -> Generator[_Decoded, None, None]:
+        with self._container:
+            for (is_interlaced, *_), run in itertools.groupby(self._decoded(), key=_kind):
+                for frame, info in _deinterlaced(run) if is_interlaced else run:
+                    if info.number % self._every == 0:
+                        yield frame, info
 
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[tuple[InputContainer, VideoStream]]:
-    """The file, and its main video stream."""
-    try:
-        # Absolute, since FFmpeg takes what comes before a colon for a protocol.
-        container = av.open(Path(path).absolute(), container_options=_OPTIONS, metadata_errors="replace")
-    except PermissionError as error:
-        raise InputError(f"Cannot read the video {path}: {error.strerror}.") from error
-    except av.FFmpegError as error:
-        raise InputError(
-            f"Cannot read the video {path}: it is empty or damaged, or no video at all, such as a still "
-            "image, a text or a playlist. Give a whole video file."
-        ) from error
-    with container:
-        streams = [stream for stream in container.streams.video if not stream.disposition & _COVERS]
-        if not streams or container.metadata.get("major_brand") in _PHOTO_BRANDS:
-            raise _no_video(path)
-        decodable = [stream for stream in streams if stream.codec_context]
-        if not decodable:
-            raise InputError(
-                f"Cannot read the video {path}: its codec is not supported. Save it again as MP4 with H.264."
-            )
-        yield container, max(decodable, key=_rank)
-
-
-def _rank(stream: VideoStream) -> tuple[bool, int]:
-    return Disposition.default in stream.disposition, stream.width * stream.height
-
-
-def _no_video(path: str) -> NoVideoError:
-    return NoVideoError(f"Cannot read the video {path}: it holds only sound or a still image.")
-
-
-def _has_two_pictures(container: InputContainer, stream: VideoStream) -> bool:
-    with contextlib.suppress(av.FFmpegError):
-        return sum(packet.size > 0 for packet in itertools.islice(container.demux(stream), 2)) == 2
-    return False
-
-
-def _decoded_frames(path: str) -> Iterator[_Decoded]:
-    """The frames as they are stored. After the last, one warning tells of any damage."""
-    with _opened(path) as (container, stream):
-        codec, period = stream.codec_context, 1 / (stream.guessed_rate or _USUAL_RATE)
+    def _decoded(self) -> Iterator[_Decoded]:
+        """The frames as they are stored. After the last, one warning tells of any damage."""
+        container, stream = self._container, self._stream
+        codec, period = stream.codec_context, 1 / (stream.guessed_rate or USUAL_RATE)
         codec.thread_count = 1  # with more, H.264's decoder neither conceals nor reports damage in a frame
         clock, damage = _Clock(period), _Damage(container, stream, period)
         first_aspect = codec.sample_aspect_ratio
-        for number, frame in _numbered_frames(container, stream, damage):
-            # The container overrules the codec, but only the codec tells of a change midway.
-            aspect = (stream if codec.sample_aspect_ratio == first_aspect else codec).sample_aspect_ratio
-            info = FrameInfo(number, *clock.read(frame, stream.time_base or period), aspect or Fraction(1))
-            damage.note_frame(frame, info)
-            yield frame, info
-    damage.report(path)
+        try:
+            for number, frame in _numbered_frames(container, stream, damage):
+                # The container overrules the codec, but only the codec tells of a change midway.
+                aspect = (stream if codec.sample_aspect_ratio == first_aspect else codec).sample_aspect_ratio
+                info = FrameInfo(
+                    number, *clock.read(frame, stream.time_base or period), aspect or Fraction(1)
+                )
+                damage.note_frame(frame, info)
+                yield frame, info
+        except _LOST_CONNECTION as error:
+            cause = reason_of(error)
+        else:
+            return damage.report(self._name, is_live=self.is_live)
+        raise InputError(f"The connection to {self._name} is lost: {cause}.")
 
 
 def _numbered_frames(
@@ -171,6 +127,8 @@ def _packets(container: InputContainer, stream: VideoStream, damage: "_Damage") 
         try:
             with damage.reading_the_log():
                 packet = next(packets, None)
+        except _LOST_CONNECTION:
+            raise
         except av.FFmpegError:
             damage.note_failure()
             packets, failed_reads = container.demux(), failed_reads + 1
@@ -253,9 +211,11 @@ class _Damage:
         if self._first_complaint is None and not all(map(_ABOUT_METADATA.search, errors)):
             self._first_complaint = self._end_of_frames
 
-    def report(self, path: str) -> None:
+    def report(self, path: str, *, is_live: bool) -> None:
         """Log one warning if there was damage. Raises `InputError` if there was no frame."""
         require(self._frames, f"Cannot read the video {path}: none of its frames decodes. Copy it again.")
+        if is_live:  # it is joined between two key frames, and ends anywhere
+            return
         # FFmpeg also complains of oddities that cost no frame.
         lacks_frames = self._has_gap or self._frames < max(self._packets, self._stated_frames)
         complaint = self._first_complaint if lacks_frames else None

@@ -14,7 +14,7 @@ from av.video.stream import VideoStream
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.errors import InputError
 from autoassign_jax.files import atomic_path
-from autoassign_jax.inference.sources import FrameInfo
+from autoassign_jax.inference.live import FrameInfo
 
 _TICK = Fraction(1, 90_000)
 _LONGEST_FRAME = 2**31 - 2

@@ -9,6 +9,7 @@ import hashlib
 import logging
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +40,7 @@ class Plan(NamedTuple):
     """What scores less is not drawn, counted or labelled."""
     pictures: bool
     labels: LabelFormat | None
+    every: int = 1
 
 
 class OutputFolder:
@@ -140,7 +142,8 @@ class OutputFolder:
 @contextlib.contextmanager
 def claimed_folder(out: Path | None, plan: Plan, *, overwrite: bool) -> Iterator[OutputFolder]:
     """`out`, or else the first numbered folder that is free. No other command writes there meanwhile."""
-    command = _digest([plan.settings], ((path, Path(path)) for path in plan.inputs.stems))
+    once = uuid.uuid4().hex if plan.inputs.has_streams else ""  # what a stream showed will not come again
+    command = _digest([plan.settings + once], ((path, Path(path)) for path in plan.inputs.stems))
     is_chosen = out is not None or overwrite
     path = (out or Path(_DEFAULT)).expanduser()
     for suffix in [""] if is_chosen else folder_suffixes(path):

@@ -17,13 +17,13 @@ from autoassign_jax.data.file_names import fold
 from autoassign_jax.data.images import IMAGE_SUFFIXES, read_header
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError, require
+from autoassign_jax.inference.live import is_stream, public_name
 from autoassign_jax.inference.sources import files_in, is_drawn, is_video, refuse_address, suffix_of, walk
 
 logger = logging.getLogger(__name__)
 
 RESULTS, LABELS = "predictions.json", "labels"
 
-_CAMERA = re.compile(r"\d|/dev/video\d+")
 _ANY_DEPTH = "**"
 _LONGEST_STEM = 200
 """In bytes. File systems allow 255 for the whole name."""
@@ -34,9 +34,18 @@ class Inputs(NamedTuple):
 
     images: list[str]
     videos: list[str]
+    """Files, the addresses of streams, and the numbers of cameras."""
     stems: dict[str, str]
     empty: list[str]
     """The sources that hold no image or video."""
+
+    @property
+    def has_streams(self) -> bool:
+        return any(map(is_stream, self.videos))
+
+    def name_of(self, video: str) -> str:
+        """What the results call it. A stream goes by its stem, which holds no secret and is its own."""
+        return self.stems[video] if is_stream(video) else Path(video).as_posix()
 
 
 def find_files(sources: Sequence[str]) -> Inputs:
@@ -62,7 +71,13 @@ def find_files(sources: Sequence[str]) -> Inputs:
     paths = images + videos
     require(paths, f"{nothing_in(empty)} Give images, videos, folders of them, or patterns.".lstrip())
     stems = Stems(paths)
-    return Inputs(images, videos, {path: stems.take(stem_of(path)) for path in paths}, empty)
+    return Inputs(images, videos, {path: stems.take(_wanted_stem(path)) for path in paths}, empty)
+
+
+def _wanted_stem(source: str) -> str:
+    if is_stream(source):
+        return re.sub(r"[^\w.]+", "-", public_name(source).rpartition("//")[2]).strip("-")
+    return stem_of(source)
 
 
 def nothing_in(sources: Sequence[str]) -> str:
@@ -73,11 +88,10 @@ def _files_at(source: str) -> Iterator[tuple[str, Literal["image", "video", "oth
     if os.path.isfile(source):
         yield source, "video" if _is_named_video(source) else "image"
         return
+    if is_stream(source):
+        yield source, "video"
+        return
     refuse_address(source)
-    require(
-        os.path.isdir(source) or not _CAMERA.fullmatch(source),
-        f"There is no video file {source!r}, and cameras are not read. Record the camera to a file.",
-    )
     for path in _without_earlier_output(source):
         if _is_found_video(path):
             yield path, "video"

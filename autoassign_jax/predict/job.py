@@ -13,14 +13,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from autoassign_jax.data.copies import NewScenes
 from autoassign_jax.data.images import read_image
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.problems import printable
 from autoassign_jax.errors import InputError
 from autoassign_jax.inference.detector import Detector
+from autoassign_jax.inference.live import FrameInfo
 from autoassign_jax.inference.predictor import Found, Predictor
 from autoassign_jax.inference.selection import at_least
-from autoassign_jax.inference.sources import PICTURE_SUFFIX, VIDEO_SUFFIX, FrameInfo, is_video, open_video
+from autoassign_jax.inference.sources import PICTURE_SUFFIX, VIDEO_SUFFIX, is_video, open_video
 from autoassign_jax.predict.folder import OutputFolder, writing
 from autoassign_jax.predict.inputs import LABELS, RESULTS, Stems, image_ids, nothing_in
 from autoassign_jax.predict.labels import FORMATS
@@ -119,7 +121,8 @@ class Job:
     def _write_image(self, found: Found, name: str, image_id: int) -> None:
         path = Path(name)
         self._results.add(found.prediction, image_id=image_id, file_name=path.as_posix())
-        shown = self._count_and_label("Images", found, path.stem, path)
+        shown = self._counted("Images", found)
+        self._label(found, shown, path.stem, path)
         if self._plan.pictures:
             target = self._target(name, PICTURE_SUFFIX)
             with self._optional_output():
@@ -127,12 +130,16 @@ class Job:
                 self._last_drawn = target
 
     def _run_video(self, name: str, ids: Iterator[int]) -> None:
-        writer = None
+        writer, scenes = None, NewScenes()
         try:
             with contextlib.closing(self._found_in_video(name)) as frames:
                 for found, info in frames:
                     with self._stop.put_off():
                         shown = self._write_frame(found, info, name, next(ids))
+                        if self._labels and scenes.is_new(found.image):
+                            self._label(
+                                found, shown, f"{self._plan.inputs.stems[name]}-{info.number:06}", None
+                            )
                         writer = writer or self._video_writer(name)
                         if writer and not writer.has_failed:
                             with self._optional_output():
@@ -150,9 +157,12 @@ class Job:
 
     def _found_in_video(self, name: str) -> Generator[tuple[Found, FrameInfo], None, None]:
         try:
-            video = open_video(name)
-            outcomes = self._predictor.each(video, operator.itemgetter(0), workers=1)
-            bar = progress_bar(printable(Path(name).name), video.length)
+            video = open_video(name, every=self._plan.every)
+            workers = int(not video.is_live)  # a live frame that was read ahead would be old by its turn
+            outcomes = self._predictor.each(
+                video, operator.itemgetter(0), workers=workers, one_by_one=video.is_live
+            )
+            bar = progress_bar(printable(Path(self._plan.inputs.name_of(name)).name), video.length)
             with bar as update, contextlib.closing(outcomes):
                 for (_, info), found in outcomes:
                     assert isinstance(found, Found)
@@ -163,19 +173,22 @@ class Job:
 
     def _write_frame(self, found: Found, info: FrameInfo, name: str, image_id: int) -> Prediction:
         moment = {"frame": info.number, "time": round(float(info.time), _TIME_DIGITS)}
-        self._results.add(found.prediction, image_id=image_id, file_name=Path(name).as_posix(), **moment)
-        stem = f"{self._plan.inputs.stems[name]}-{info.number:06}"
-        return self._count_and_label("Frames", found, stem, None)
+        self._results.add(
+            found.prediction, image_id=image_id, file_name=self._plan.inputs.name_of(name), **moment
+        )
+        return self._counted("Frames", found)
 
-    def _count_and_label(self, kind: str, found: Found, stem: str, source: Path | None) -> Prediction:
+    def _counted(self, kind: str, found: Found) -> Prediction:
         """Note an image or frame as done, and give its detections that reach the threshold."""
         shown = at_least(found.prediction, self._plan.min_score)
         self.done[kind] += 1
         self._counts.update(self._detector.class_names[label] for label in shown.labels)
+        return shown
+
+    def _label(self, found: Found, shown: Prediction, stem: str, source: Path | None) -> None:
         if self._labels:
             with writing(f"the pre-labels into {self._folder.path}"):
                 self._labels.add(self._label_stems.take(stem), found.image, shown, source)
-        return shown
 
     def _drawn(self, found: Found, shown: Prediction) -> Pixels:
         """Drawn in place where it can be, since a copy of a huge photo would double the memory."""
