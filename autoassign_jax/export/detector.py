@@ -17,24 +17,26 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from autoassign_jax.config.records import to_record
 from autoassign_jax.data.problems import MAX_IMAGE_PIXELS
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.export.mmdet import export_mmdet
 from autoassign_jax.files import atomic_paths
 from autoassign_jax.inference.detector import Detector
+from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.decode import decode
 from autoassign_jax.models.tensors import blank_model, fill, tensors_of
 from autoassign_jax.remote import require_local
-from autoassign_jax.weights.folder import INDEX, WEIGHTS_PATTERN, index_of
+from autoassign_jax.weights.folder import INDEX, WEIGHTS_PATTERN, export_metadata
 
 logger = logging.getLogger(__name__)
 
 Format = Literal["stablehlo", "onnx", "mmdet"]
+Precision = Literal["float32", "float16", "int8"]
 BatchSize = int | Literal["dynamic"]
 InputShape = tuple[int | None, int, int]
 """Images per call (None for any number), and their padded height and width."""
 
-FORMAT_VERSION = 1
 PLATFORMS = ("cpu", "cuda", "tpu")
 _COMPANION_SUFFIXES = {"stablehlo": ".json", "mmdet": ".py"}
 _NO_LOCATIONS = {"jax_traceback_in_locations_limit": 0, "jax_include_full_tracebacks_in_locations": True}
@@ -48,6 +50,7 @@ def export_detector(
     format: Format,
     size: tuple[int, int] | None = None,
     batch_size: BatchSize = 1,
+    precision: Precision = "float32",
     overwrite: bool = False,
 ) -> list[Path]:
     """Write a detector for use without this package, as `autoassign export` does.
@@ -57,8 +60,9 @@ def export_detector(
         path: The file to write.
         format: "stablehlo" and "onnx" hold the network, decoding and NMS. "mmdet" is a checkpoint for
             mmdetection 3.
-        size: The padded height and width of the input. By default, what holds any resized landscape image.
+        size: The padded height and width of the input. By default, what the model's own images had.
         batch_size: The images in each call, or "dynamic" for any number.
+        precision: How an ONNX file stores its weights. "float16" halves its size, and "int8" quarters it.
         overwrite: Whether to replace files that exist. Without it, such a file raises `InputError`.
 
     Returns:
@@ -73,14 +77,16 @@ def export_detector(
         isinstance(detector, Detector),
         f"export_detector takes a Detector, not a {type(detector).__name__}.",
     )
-    files = checked_files(path, format=format, size=size, batch_size=batch_size, overwrite=overwrite)
+    files = checked_files(
+        path, format=format, size=size, batch_size=batch_size, precision=precision, overwrite=overwrite
+    )
     if detector.decode.tile:
         logger.warning(
             "The model predicts on tiles of %d pixels, but the export takes one image as it is. Cut large "
-            "images into tiles before you pass them to it.",
+            "images into tiles before you pass them to it, as `autoassign predict` does for an ONNX file.",
             detector.decode.tile,
         )
-    height, width = size or detector.resize.landscape_shape
+    height, width = size or default_size(detector)
     shape = None if batch_size == "dynamic" else int(batch_size), int(height), int(width)
     try:
         with atomic_paths(files, overwrite=overwrite) as temporaries:
@@ -89,10 +95,17 @@ def export_detector(
             elif format == "stablehlo":
                 _export_stablehlo(detector, shape, *temporaries)
             else:
-                _export_onnx(detector, shape, *temporaries)
+                _export_onnx(detector, shape, temporaries[0], precision)
     except OSError as error:
         raise _cannot_write(files[0], error) from error
     return files
+
+
+def default_size(detector: Detector) -> tuple[int, int]:
+    """The padded size of the images that it was validated on, or else what holds any landscape image."""
+    training = detector.training
+    is_as_trained = training and training.config.get("data", {}).get("resize") == to_record(detector.resize)
+    return (training and is_as_trained and training.shape) or detector.resize.landscape_shape
 
 
 def checked_files(
@@ -101,11 +114,16 @@ def checked_files(
     format: Format,
     size: tuple[int, int] | None,
     batch_size: BatchSize,
+    precision: Precision,
     overwrite: bool,
     sources: Sequence[Path] = (),
 ) -> list[Path]:
     """The files of an export, or an `InputError` ahead of the conversion. None may be one of `sources`."""
     _check_options(format, size, batch_size)
+    precisions = get_args(Precision) if format == "onnx" else ("float32",)
+    require(
+        precision in precisions, f"--precision of {format} must be one of {precisions}, not {precision!r}."
+    )
     require_local(path, "An export's file")
     path, suffix = Path(path).expanduser(), _COMPANION_SUFFIXES.get(format)
     files = [path, Path(f"{path}{suffix}")] if suffix else [path]
@@ -172,31 +190,39 @@ def _export_stablehlo(detector: Detector, shape: InputShape, path: Path, metadat
     """Write the file that `jax.export.deserialize` reads, and the metadata as JSON."""
     images, height, width = shape
     (batch,) = (images,) if images else jax.export.symbolic_shape("batch")
-    function = jax.jit(_as_function(detector, detector.model.config.dtype))
+    function = jax.jit(_as_function(detector))
     with _without_tracebacks():
         exported = jax.export.export(function, platforms=PLATFORMS)(*_input_types(batch, height, width))
         path.write_bytes(exported.serialize())
     metadata_path.write_text(json.dumps(_metadata(detector, shape), indent=2) + "\n", encoding="utf-8")
 
 
-def _export_onnx(detector: Detector, shape: InputShape, path: Path) -> None:
-    """Write one file, which computes in float32 and has the metadata inside."""
-    from autoassign_jax.export.onnx import to_onnx  # its packages are optional
+def _export_onnx(detector: Detector, shape: InputShape, path: Path, precision: Precision) -> None:
+    """Write one file, which has the metadata inside."""
+    from autoassign_jax.export.onnx import finished, to_onnx  # their packages are optional
+    from autoassign_jax.export.precision import with_narrow_weights
 
-    logger.info("Converting to ONNX. This can take a minute or two.")
+    logger.info("Converting to ONNX.")
     images, height, width = shape
-    # Traced first, because jax2onnx would trace with stand-ins for jax.numpy that promote types differently.
-    program = jax.make_jaxpr(_as_function(detector, "float32"))(*_input_types(images or 1, height, width))
-    path.write_bytes(to_onnx(program, _metadata(detector, shape), takes_any_batch=images is None))
+    model = to_onnx(_portable(detector, "float32"), detector.decode, _input_types(images or 1, height, width))
+    if precision != "float32":
+        model = with_narrow_weights(model, precision)
+    path.write_bytes(finished(model, _metadata(detector, shape), takes_any_batch=images is None))
 
 
-def _as_function(detector: Detector, dtype: Any) -> Callable[..., tuple[Array, ...]]:
-    """`(images, image_sizes)` to the fields of `Detections`, in a plain tuple that any process can unpack."""
-    # Other compilers know a convolution when they see one, and not when it is written as matrix products.
-    portable = dataclasses.replace(detector.model.config, convolution="xla", dtype=dtype)
-    model = blank_model(portable, detector.resize)
+def _portable(detector: Detector, dtype: Any) -> AutoAssign:
+    """Other compilers know a convolution when they see one, and not when it is written as matrix products."""
+    model = blank_model(
+        dataclasses.replace(detector.model.config, convolution="xla", dtype=dtype), detector.resize
+    )
     fill(model, tensors_of(detector.model))
     model.eval()  # a custom backbone may have dropout or batch norm
+    return model
+
+
+def _as_function(detector: Detector) -> Callable[..., tuple[Array, ...]]:
+    """`(images, image_sizes)` to the fields of `Detections`, in a plain tuple that any process can unpack."""
+    model = _portable(detector, detector.model.config.dtype)
 
     def detect_one(image: Array, size: Array) -> tuple[Array, ...]:
         return tuple(field[0] for field in detect(image[None], size[None]))
@@ -215,10 +241,7 @@ def _input_types(batch: Any, height: int, width: int) -> tuple[jax.ShapeDtypeStr
 
 
 def _metadata(detector: Detector, shape: InputShape) -> dict[str, Any]:
-    """What it takes to prepare an exported model's input, and to read its output."""
-    index = index_of(vars(detector))
-    about = {key: index[key] for key in ("class_names", "category_ids", "resize", "decode", "min_score")}
-    return {"format_version": FORMAT_VERSION, "input_shape": [*shape, 3], **about}
+    return export_metadata(vars(detector)) | {"input_shape": [*shape, 3]}
 
 
 @contextlib.contextmanager

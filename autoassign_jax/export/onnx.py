@@ -1,79 +1,116 @@
-"""Export as ONNX: jax2onnx converts the very function that JAX runs, with decoding and NMS."""
+"""Export as ONNX: jax2onnx converts the network with its decoding, and onnxruntime tidies the graph."""
 
 import contextlib
+import functools
 import json
 import logging
+import operator
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import jax2onnx
 import numpy as np
+import onnx
 import onnx_ir
 import onnxruntime
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
+from jax.extend.core import jaxpr_as_fun
+from jaxtyping import Array
+from onnx_ir.passes import common
 
+from autoassign_jax.config.method import DecodeConfig
 from autoassign_jax.errors import InputError
+from autoassign_jax.export import operators
+from autoassign_jax.inference.onnx import INPUT_NAMES
+from autoassign_jax.models.autoassign import AutoAssign
+from autoassign_jax.models.decode import decode_image
 from autoassign_jax.structures import Detections
 
 OPSET = 21
-INPUT_NAMES = ("images", "image_sizes")
 _BATCH = "batch"
 _TRIAL_BATCH = 2
+_ERRORS = 3
+"""The level of onnxruntime's log that leaves out warnings."""
 
 
-def to_onnx(program: ClosedJaxpr, metadata: dict[str, Any], *, takes_any_batch: bool) -> bytes:
-    """The file's bytes, once they have run in onnxruntime. For any batch, `program` must take one image."""
-    inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.in_avals]
-    try:
-        with _only_errors_logged("onnx_ir", "jax2onnx"):
-            model = jax2onnx.to_onnx(
-                jaxpr_as_fun(program),
-                inputs,
-                model_name="autoassign",
-                opset=OPSET,
-                input_names=INPUT_NAMES,
-                output_names=Detections._fields,
-                return_mode="ir",
-            )
-            _pool_in_two_dimensions(model.graph)
-            RemoveUnusedNodesPass()(model)
-            _remove_unused_constants(model.graph)
-            ClearMetadataAndDocStringPass()(model)  # the converter can put tracebacks there, with local paths
-            if takes_any_batch:
-                model.graph = _for_any_batch(model.graph)
-            model.metadata_props.update({k: json.dumps(v) for k, v in metadata.items()})
-            data = onnx_ir.to_proto(model).SerializeToString()
-        batch = _TRIAL_BATCH if takes_any_batch else inputs[0].shape[0]
-        named = zip(INPUT_NAMES, inputs, strict=True)
-        blanks = {name: np.zeros((batch, *x.shape[1:]), x.dtype) for name, x in named}
+def to_onnx(
+    model: AutoAssign, config: DecodeConfig, inputs: tuple[jax.ShapeDtypeStruct, ...]
+) -> onnx.ModelProto:
+    """The float32 graph from `INPUT_NAMES` of these types to the fields of `Detections`."""
+    network = operators.with_operators(model)
+    nms = functools.partial(operators.nms, classes=1 if config.class_agnostic else model.config.num_classes)
+
+    def detect(images: Array, sizes: Array) -> tuple[Array, ...]:
+        batch = network(images, sizes), sizes.astype(jnp.float32)
+        rows = [jax.tree.map(operator.itemgetter(row), batch) for row in range(len(images))]
+        found = [decode_image(*row, config=config, nms=nms) for row in rows]
+        return tuple(map(jnp.stack, zip(*found, strict=True)))
+
+    # Traced first, because jax2onnx would trace with stand-ins for jax.numpy that promote types differently.
+    program = jax.make_jaxpr(detect)(*inputs)
+    with _explained(), _only_errors_logged("onnx_ir", "jax2onnx"):
+        converted = jax2onnx.to_onnx(
+            jaxpr_as_fun(program),
+            list(inputs),
+            model_name="autoassign",
+            opset=OPSET,
+            input_names=INPUT_NAMES,
+            output_names=Detections._fields,
+            return_mode="ir",
+        )
+        common.RemoveUnusedNodesPass()(converted)
+        return _simplified(onnx_ir.to_proto(converted))
+
+
+def finished(proto: onnx.ModelProto, metadata: dict[str, Any], *, takes_any_batch: bool) -> bytes:
+    """The file's bytes, once they have run in onnxruntime. For any batch, the graph must take one image."""
+    with _explained():
+        model = onnx_ir.from_proto(proto)
+        inputs = {value.name: (value.shape.numpy(), value.dtype.numpy()) for value in model.graph.inputs}
+        common.ClearMetadataAndDocStringPass()(
+            model
+        )  # the converter can put tracebacks there, with local paths
+        common.RemoveUnusedOpsetsPass()(model)
+        if takes_any_batch:
+            model.graph = _for_any_batch(model.graph)
+        model.metadata_props.clear()
+        model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
+        data = onnx_ir.to_proto(model).SerializeToString()
+        blanks = {
+            name: np.zeros((_TRIAL_BATCH, *shape[1:]) if takes_any_batch else shape, dtype)
+            for name, (shape, dtype) in inputs.items()
+        }
         onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"]).run(None, blanks)
+    return data
+
+
+def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With constants folded and transposes cancelled. At this level, every operator is one of the standard."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.log_severity_level = _ERRORS
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "simplified.onnx"))
+        onnxruntime.InferenceSession(
+            model.SerializeToString(),
+            options,
+            providers=["CPUExecutionProvider"],
+            disabled_optimizers=["MatMulAddFusion"],
+        )
+        return onnx.load(options.optimized_model_filepath)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # a custom backbone may use what the converter or the runtime lacks
         raise InputError(
             f"This model does not convert to ONNX ({type(error).__name__}: {error}). Export it as stablehlo."
         ) from error
-    return data
-
-
-def _pool_in_two_dimensions(graph: onnx_ir.Graph) -> None:
-    """jax2onnx pools an NHWC map as a 1 x 1 x N x H x W x C one, which no runtime can. Pool it as NCHW."""
-    for pool in [node for node in graph if node.op_type == "MaxPool"]:
-        sizes = {
-            name: tuple(attribute.value)
-            for name, attribute in pool.attributes.items()
-            if attribute.type == onnx_ir.AttributeType.INTS
-        }
-        if len(sizes["kernel_shape"]) != 4 or sizes["kernel_shape"][::3] != (1, 1):
-            continue
-        # `pads` has eight entries: four starts, then four ends.
-        spatial = {name: values[1:3] + values[5:7] for name, values in sizes.items()}
-        tape = onnx_ir.tape.Tape()
-        axes = tape.op("Constant", [], {"value_ints": [0, 1]})
-        x = tape.op("Transpose", [tape.op("Squeeze", [pool.inputs[0], axes])], {"perm": [0, 3, 1, 2]})
-        x = tape.op("Transpose", [tape.op("MaxPool", [x], spatial)], {"perm": [0, 2, 3, 1]})
-        x = tape.op("Unsqueeze", [x, axes])
-        onnx_ir.convenience.replace_nodes_and_values(graph, pool, [pool], tape.nodes, pool.outputs, [x])
 
 
 def _for_any_batch(body: onnx_ir.Graph) -> onnx_ir.Graph:
@@ -98,15 +135,6 @@ def _for_any_batch(body: onnx_ir.Graph) -> onnx_ir.Graph:
     return onnx_ir.Graph(
         inputs, outputs, nodes=tape.nodes, opset_imports=dict(body.opset_imports), name="any_batch"
     )
-
-
-def _remove_unused_constants(graph: onnx_ir.Graph) -> None:
-    """onnxruntime warns of each whenever it opens the file. `Value.uses` still counts nodes that are gone."""
-    used = {value for node in graph.all_nodes() for value in node.inputs}
-    for part in (graph, *graph.subgraphs()):
-        for name, value in list(part.initializers.items()):
-            if value not in used and not value.is_graph_output():
-                del part.initializers[name]
 
 
 @contextlib.contextmanager

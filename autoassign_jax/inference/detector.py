@@ -21,7 +21,7 @@ from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.resize import batch_shape, pad_batch, resized_size
 from autoassign_jax.errors import require
 from autoassign_jax.inference.live import Camera
-from autoassign_jax.inference.network import head_outputs
+from autoassign_jax.inference.network import Network, head_outputs
 from autoassign_jax.inference.predictor import Outcome, Predictor
 from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE, at_least, checked_min_score
 from autoassign_jax.inference.sources import AnyImage, checked_every, images_in, open_video, pixels_of
@@ -89,7 +89,8 @@ class Detector:
 
         Args:
             path: A run folder, a saved model, an mmdetection `.pth` file, or a saved model's name on the
-                Hugging Face hub. "coco" is mmdetection's published model, which is downloaded once.
+                Hugging Face hub. "coco" is mmdetection's published model, which is downloaded once. An
+                exported `.onnx` file runs in onnxruntime, and can only predict and be evaluated.
             config: Brings the code of a custom backbone, and sets the `dtype`, `convolution` and
                 `matmul_precision` to use.
 
@@ -97,6 +98,10 @@ class Detector:
             >>> Detector.load("runs/quickstart").class_names
             ('circle', 'square', 'triangle')
         """
+        if os.fspath(path).lower().endswith(".onnx"):
+            from autoassign_jax.inference.onnx import OnnxDetector  # which is built on this class
+
+            return OnnxDetector(path)  # type: ignore[return-value]
         return cls(**read_detector(path, config))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -192,6 +197,10 @@ class Detector:
         return _predictions(
             predictor.each(images, _own_pixels, workers=int(not is_live), one_by_one=True), least
         )
+
+    def _network(self, config: DecodeConfig, **options: Any) -> Network:
+        """What a `Predictor` calls."""
+        return Network(self.model, self.resize, config, **options)
 
     def _threshold(self, min_score: float | None) -> float:
         return checked_min_score(self.min_score if min_score is None else min_score)

@@ -74,11 +74,12 @@ class Network:
         resize: ResizeConfig,
         config: DecodeConfig,
         *,
-        devices: Sequence[jax.Device],
+        devices: Sequence[jax.Device] | None,
         batch_size: int | None,
         keeps_from: float,
         features: KeptFeatures | None = None,
     ) -> None:
+        devices = devices or jax.local_devices()[:1]
         self.batch_size = batch_size or len(devices) * images_per_device()
         self._resize, self._keeps_from, self._features = resize, keeps_from, features
         self._config = config = dataclasses.replace(config, tile=None)  # a new side then needs no compilation
@@ -119,13 +120,12 @@ class Network:
         placed = jax.device_put((seen, sizes), NamedSharding(self._mesh, PartitionSpec(_AXIS)))
         detections, needed, outputs = self._detect(shared, *placed)
         detections, needed = jax.device_get((detections, needed))
-        for row, (image, resized) in enumerate(inputs):
+        for row, prepared in enumerate(inputs):
             own = jax.tree.map(operator.itemgetter(row), detections)
             if self._is_full(own) or needed[row] > self._config.candidates_per_level:
                 own_outputs = jax.tree.map(operator.itemgetter(row), jax.device_get(outputs))
                 own = self._decode_crowd(own_outputs, sizes[row], needed[row])
-            boxes = own.boxes[own.valid] / _far_corner(resized) * _far_corner(image)
-            yield Prediction(boxes.astype(np.float32), own.scores[own.valid], own.labels[own.valid])
+            yield in_own_pixels(own, prepared)
 
     def _is_full(self, detections: Detections) -> bool:
         """Whether even the last slot holds a detection that must be kept, so that there may be more."""
@@ -200,6 +200,13 @@ def _replicated(weights: nnx.State, mesh: Mesh) -> nnx.State:
     if mesh.size == 1 and all(is_there):
         return weights
     return jax.device_put(weights, NamedSharding(mesh, PartitionSpec()))
+
+
+def in_own_pixels(found: Detections, prepared: Input) -> Prediction:
+    """The valid detections of a resized image, in the pixels of the original."""
+    boxes, scores, labels = (np.asarray(field)[np.asarray(found.valid)] for field in found[:3])
+    boxes = boxes / _far_corner(prepared.resized) * _far_corner(prepared.image)
+    return Prediction(boxes.astype(np.float32), scores, labels)
 
 
 def _far_corner(image: Pixels) -> Float[np.ndarray, "4"]:

@@ -18,7 +18,7 @@ from autoassign_jax.config.method import DecodeConfig
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.prefetch import prefetched
 from autoassign_jax.errors import InputError, require
-from autoassign_jax.inference.network import Input, Network
+from autoassign_jax.inference.network import Input
 from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE, selected, wanted_classes
 from autoassign_jax.inference.tiles import Windows, merge_tiles, tile_windows
 from autoassign_jax.inference.zoom import Joiner, Zoom, zoom_in, zooms_for
@@ -83,11 +83,9 @@ class Predictor:
         # A low threshold would make evidence of any speck.
         self._joiner = Joiner(max(detector.min_score, DEFAULT_MIN_SCORE), self._decode.class_agnostic)
         thresholds = [score for score in (min_score, detector.min_score, DEFAULT_MIN_SCORE) if score > 0]
-        self._network = Network(
-            detector.model,
-            detector.resize,
+        self._network = detector._network(
             _with_room_for(max_detections, self._decode),
-            devices=devices or jax.local_devices()[:1],
+            devices=devices,
             batch_size=batch_size,
             keeps_from=math.inf if is_capped else min(thresholds),
             features=features,

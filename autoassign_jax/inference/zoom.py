@@ -17,7 +17,7 @@ from autoassign_jax.config.data import ResizeConfig
 from autoassign_jax.config.method import MIN_TILE
 from autoassign_jax.data.dataset import Dataset, areas, shared_areas
 from autoassign_jax.data.pixels import Pixels
-from autoassign_jax.data.resize import resized_size, scale_in_prediction, scaled_size
+from autoassign_jax.data.resize import batch_shape, resized_size, scale_in_prediction, scaled_size
 from autoassign_jax.inference.selection import at_least, lengths, longer_than, no_detections, selected
 from autoassign_jax.inference.tiles import MARGIN, OVERLAP, SAME_IOU, Windows, cut_edges, ious, tile_windows
 from autoassign_jax.structures import Prediction
@@ -79,6 +79,14 @@ def usual_scale(dataset: Dataset, resize: ResizeConfig, tile: int | None) -> flo
     """The factor by which a data set's larger images are resized."""
     scales = [scale_in_prediction((sample.height, sample.width), resize, tile) for sample in dataset]
     return float(np.quantile(scales, ODD_SHARE, method="higher"))
+
+
+def usual_shape(dataset: Dataset, resize: ResizeConfig, tile: int | None) -> tuple[int, int]:
+    """The least padded height and width that holds each of a data set's resized images, and their tiles."""
+    sizes = {(sample.height, sample.width) for sample in dataset}
+    sizes |= {(min(height, tile), min(width, tile)) for height, width in sizes if tile}
+    heights, widths = zip(*(batch_shape(resized_size(*size, resize), resize) for size in sizes), strict=True)
+    return max(heights), max(widths)
 
 
 def zooms_for(height: int, width: int, resize: ResizeConfig, trained_scale: float) -> list[Zoom]:

@@ -47,13 +47,16 @@ def decode(
 @one_at_a_time
 @functools.partial(jax.jit, static_argnames="config")
 def _decode_batch(outputs: HeadOutputs, sizes: Float[Array, "*batch 2"], config: DecodeConfig) -> Detections:
-    decode_all: Callable[..., Detections] = functools.partial(_decode_image, config=config)
+    decode_all: Callable[..., Detections] = functools.partial(decode_image, config=config)
     for _ in sizes.shape[:-1]:
         decode_all = jax.vmap(decode_all)
     return decode_all(jax.tree.map(lambda x: x.astype(jnp.float32), outputs), sizes)
 
 
-def _decode_image(outputs: HeadOutputs, size: Float[Array, "2"], *, config: DecodeConfig) -> Detections:
+def decode_image(
+    outputs: HeadOutputs, size: Float[Array, "2"], *, config: DecodeConfig, nms: Callable[..., Array] = nms
+) -> Detections:
+    """`decode` for one image. An export brings an `nms` of its own."""
     boxes, scores, labels = _candidates(outputs, config)
     height, width = size
     # Before clipping, since not every backend's minimum and maximum pass a NaN on.

@@ -29,7 +29,7 @@ class TokenResize(nnx.Module):
         x = jnp.pad(x, [(0, 0), (0, -height % TOKEN_STRIDE), (0, -width % TOKEN_STRIDE), (0, 0)])
         rows, columns = x.shape[1] // TOKEN_STRIDE, x.shape[2] // TOKEN_STRIDE
         cells = x.reshape(batch, rows, TOKEN_STRIDE, columns, TOKEN_STRIDE, 3)
-        shrink = _area_average(TOKEN_STRIDE, PATCH).astype(x.dtype)
+        shrink = token_shrink().astype(x.dtype)
         patches = jnp.einsum("xj,bhywjc->bhywxc", shrink, jnp.einsum("yi,bhiwjc->bhywjc", shrink, cells))
         return patches.reshape(batch, rows * PATCH, columns * PATCH, 3)
 
@@ -58,7 +58,7 @@ class Dinov2(nnx.Module):
     """
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        self.vit = ViT(config, rngs=rngs)
+        self.resize, self.vit = TokenResize(), ViT(config, rngs=rngs)
         self.detail = ResNet(config, rngs=rngs, stages=DETAIL_STAGES)
         strides, channels = self.detail.strides, self.detail.channels
         width, spread = 2 * config.channels, config.channels
@@ -78,7 +78,7 @@ class Dinov2(nnx.Module):
             features, *packed = jnp.split(jnp.asarray(images.features, x.dtype), ends, axis=-1)
         else:
             x, packed = images, []
-            features = self.vit(compiled_once(TokenResize(), x), remat=remat)
+            features = self.vit(compiled_once(self.resize, x), remat=remat)
         if packed:
             stages = [
                 _to_cells(y, TOKEN_STRIDE // s) for y, s in zip(packed, self.detail.strides, strict=True)
@@ -133,8 +133,9 @@ def _halved(x: Map) -> Map:
     return x.reshape(batch, rows // 2, 2, columns // 2, 2, channels).mean(axis=(2, 4))
 
 
-def _area_average(old: int, new: int) -> Float[np.ndarray, "new old"]:
-    """The matrix that shrinks one axis: each old pixel counts by how much of it a new one covers."""
+def token_shrink() -> Float[np.ndarray, "new old"]:
+    """The matrix that shrinks a cell to a patch: each old pixel counts by how much of it a new one covers."""
+    old, new = TOKEN_STRIDE, PATCH
     starts, pixels = np.arange(new)[:, None] * old / new, np.arange(old)[None]
     covered = np.minimum(starts + old / new, pixels + 1) - np.maximum(starts, pixels)
-    return covered.clip(0) * new / old
+    return (covered.clip(0) * new / old).astype(np.float32)

@@ -8,7 +8,7 @@ from flax import nnx
 from autoassign_jax.config.model import ModelConfig
 from autoassign_jax.ops.conv import TunedConvolution
 from autoassign_jax.ops.initializers import Initializer, constant, full, normal, single_key
-from autoassign_jax.ops.layers import GroupNorm, Map
+from autoassign_jax.ops.layers import GroupNorm, Map, PerChannel, max_pool
 
 NO_DECAY = "no_decay"
 """The tag of parameters that get no weight decay."""
@@ -90,9 +90,13 @@ class FrozenBatchNorm(nnx.Module):
         self.bias, self.mean = (Frozen(full((channels,), 0)) for _ in range(2))
         self.epsilon = config.norm_epsilon
 
-    def __call__(self, x: Map) -> Map:
+    def affine(self) -> tuple[PerChannel, PerChannel]:
+        """The factor and the shift that it comes to."""
         factor = self.scale[...] * jax.lax.rsqrt(self.var[...] + self.epsilon)
-        shift = self.bias[...] - self.mean[...] * factor
+        return factor, self.bias[...] - self.mean[...] * factor
+
+    def __call__(self, x: Map) -> Map:
+        factor, shift = self.affine()
         return (x * factor[None, None, None] + shift[None, None, None]).astype(x.dtype)
 
 
@@ -119,6 +123,14 @@ class ConvNorm(nnx.Module):
 
     def __call__(self, x: Map) -> Map:
         return self.norm(self.conv(x))
+
+
+class MaxPool(nnx.Module):
+    def __init__(self, *, size: int, stride: int) -> None:
+        self.size, self.stride = size, stride
+
+    def __call__(self, x: Map) -> Map:
+        return max_pool(x, size=self.size, stride=self.stride)
 
 
 def freeze_convolutions(*parts: nnx.Module) -> None:

@@ -3,9 +3,9 @@
 from flax import nnx
 
 from autoassign_jax.config.model import ModelConfig
-from autoassign_jax.models.layers import ConvNorm, freeze_convolutions
+from autoassign_jax.models.layers import ConvNorm, MaxPool, freeze_convolutions
 from autoassign_jax.ops.compiler import recomputed
-from autoassign_jax.ops.layers import Map, max_pool, relu
+from autoassign_jax.ops.layers import Map, relu
 
 BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 STAGE_STRIDES = (4, 8, 16, 32)
@@ -56,6 +56,7 @@ class ResNet(nnx.Module):
         assert config.backbone.depth and config.backbone.width
         channels = width = config.backbone.width
         self.stem = ConvNorm(3, width, 7, 2, config, rngs=rngs)
+        self.pool = MaxPool(size=3, stride=2)
         self.stages = nnx.List[nnx.List[Block]]()
         for index, count in enumerate(BLOCKS_PER_STAGE[config.backbone.depth][:stages]):
             blocks = nnx.List[Block]()
@@ -68,7 +69,7 @@ class ResNet(nnx.Module):
         self.frozen_stages = config.backbone.frozen_stages if config.backbone.has_batch_norm else -1
 
     def __call__(self, x: Map, *, remat: bool = False) -> list[Map]:
-        x = max_pool(relu(self.stem(x)), size=3, stride=2)
+        x = self.pool(relu(self.stem(x)))
         features = []
         for blocks in self.stages:
             for block in blocks:

@@ -12,7 +12,7 @@ from autoassign_jax.config.model import HEAD_WIDTH, ModelConfig
 from autoassign_jax.models.layers import NO_DECAY, Frozen, layer_norm
 from autoassign_jax.ops.compiler import compiled_once, recomputed
 from autoassign_jax.ops.initializers import constant, full, normal, single_key
-from autoassign_jax.ops.layers import Map, attention
+from autoassign_jax.ops.layers import Heads, Map, attention
 
 PATCH = 14
 TABLE_SIDE = 37
@@ -52,6 +52,13 @@ class Embedding(nnx.Module):
         return jnp.concatenate([class_token.astype(tokens.dtype), tokens], axis=1)
 
 
+class Attention(nnx.Module):
+    def __call__(
+        self, query: Heads, key: Heads, value: Heads, valid: Bool[Array, "batch tokens"] | None
+    ) -> Heads:
+        return attention(query, key, value, valid)
+
+
 class TransformerBlock(nnx.Module):
     """Self-attention, then an MLP. Each reads normalised tokens, and adds its scaled result to them."""
 
@@ -62,6 +69,7 @@ class TransformerBlock(nnx.Module):
             layer_norm(width, config, epsilon=NORM_EPSILON) for _ in range(2)
         )
         self.qkv, self.mix = linear(width, 3 * width, config, rngs), linear(width, width, config, rngs)
+        self.attend = Attention()
         self.up = linear(width, 2 * hidden if self.swiglu else hidden, config, rngs)
         self.down = linear(hidden, width, config, rngs)
         self.attention_scale = nnx.Param(full((width,), 1), tag=NO_DECAY)
@@ -70,7 +78,7 @@ class TransformerBlock(nnx.Module):
     def __call__(self, x: Tokens, valid: Bool[Array, "batch tokens"] | None = None) -> Tokens:
         batch, count, width = x.shape
         qkv = self.qkv(self.attention_norm(x)).reshape(batch, count, 3, width // HEAD_WIDTH, HEAD_WIDTH)
-        attended = attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], valid).reshape(x.shape)
+        attended = self.attend(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], valid).reshape(x.shape)
         x += self.mix(attended) * self.attention_scale[None, None].astype(x.dtype)
 
         hidden = self.up(self.mlp_norm(x))

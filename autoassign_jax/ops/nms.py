@@ -11,6 +11,8 @@ from autoassign_jax.geometry import iou
 
 VOTE_POWER = 2
 """A candidate's vote counts by its score to this power."""
+_UNIT = 256
+"""In units of so many pixels, the areas of boxes fit float16, in which an export may be run."""
 _KEPT_AT_ONCE = 1000
 """In a crowd, the overlaps of all kept boxes with all candidates would not fit in memory."""
 
@@ -54,7 +56,6 @@ def nms(
         kept = jnp.where((rounds == number) & (left[best] > -jnp.inf), best, kept)
         return jnp.where(overlaps | (places == best), -jnp.inf, left), kept
 
-    # Not `scan`, whose stacked outputs jax2onnx gets wrong under `vmap`.
     return jax.lax.fori_loop(0, max_kept, keep_best, (scores, jnp.full(max_kept, -1, places.dtype)))[1]
 
 
@@ -76,9 +77,9 @@ def voted_boxes(
             kept,
             batch_size=_KEPT_AT_ONCE,
         )
-    boxes = jnp.where((scores > -jnp.inf)[None], boxes, 0)
+    boxes = jnp.where((scores > -jnp.inf)[None], boxes, 0) / _UNIT
     own = boxes.T[kept]
     is_voter = (iou(own.T[:, :, None], boxes[:, None]) > min_iou) & (labels[kept][:, None] == labels[None])
     weights = jnp.where(is_voter, scores[None] ** VOTE_POWER, 0)
     total = weights.sum(axis=1, keepdims=True)
-    return jnp.where(total > 0, jnp.matmul(weights, boxes.T, precision="highest") / total, own)
+    return _UNIT * jnp.where(total > 0, jnp.matmul(weights, boxes.T, precision="highest") / total, own)

@@ -20,7 +20,7 @@ from autoassign_jax.evaluation.detector import (
 )
 from autoassign_jax.evaluation.metrics import COCO_CAP, Evaluation
 from autoassign_jax.inference.detector import Detector
-from autoassign_jax.inference.zoom import usual_scale
+from autoassign_jax.inference.zoom import usual_scale, usual_shape
 from autoassign_jax.models.features import KeptFeatures
 from autoassign_jax.models.tensors import blank_model, with_weights
 from autoassign_jax.structures import Prediction
@@ -107,6 +107,7 @@ def _record(
 ) -> Training:
     return Training(
         scale=usual_scale(val, config.data.resize, config.decode.tile),
+        shape=usual_shape(val, config.data.resize, config.decode.tile),
         step=step,
         images=len(val),
         max_detections=evaluation.max_detections,

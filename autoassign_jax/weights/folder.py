@@ -39,10 +39,12 @@ from autoassign_jax.weights.card import without_private_places, write_card
 logger = logging.getLogger(__name__)
 
 FORMAT, FORMAT_VERSION = "autoassign-jax model", 1
+EXPORT_VERSION = 1
 INDEX, WEIGHTS_PATTERN = "model.json", "weights-*.safetensors"
 _WEIGHTS = re.compile(r"weights-([0-9a-f]{16})\.safetensors")
 _UNFINISHED = re.compile(r"\.[0-9a-f]{8}\.tmp\.(json|md|safetensors)")
 _LOCK = ".lock"
+_EXPORTED = ("class_names", "category_ids", "resize", "decode", "min_score", "training")
 _HOW_TO_COMPUTE = ("convolution", "dtype", "matmul_precision")
 
 
@@ -52,6 +54,8 @@ class Training:
 
     scale: float
     """The factor by which the larger of its images were resized for the network."""
+    shape: tuple[int, int] | None = None
+    """The least padded height and width that holds its usual images, or their tiles, once resized."""
     step: int
     images: int
     """The size of the validation set, on which the figures below were measured."""
@@ -118,6 +122,34 @@ def index_of(fields: Mapping[str, Any]) -> dict[str, Any]:
     return record
 
 
+def export_metadata(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """What it takes to prepare an exported model's input, and to read its output."""
+    index = index_of(fields)
+    return {"format_version": EXPORT_VERSION} | {key: index[key] for key in _EXPORTED}
+
+
+def exported_fields(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """A detector's fields, less its model, from the `export_metadata` that an ONNX file holds as JSON."""
+    require("format_version" in metadata, "autoassign-jax did not write it, or its metadata was removed.")
+    try:
+        record = {key: json.loads(metadata[key]) for key in ("format_version", *_EXPORTED) if key in metadata}
+    except ValueError as error:
+        raise InputError(f"its metadata is damaged ({error}). Export it again.") from None
+    index = _checked(_upgraded(record | {"architecture": {}}, EXPORT_VERSION))
+    return _described(index) | {
+        "class_names": tuple(index.class_names),
+        "category_ids": tuple(index.category_ids),
+    }
+
+
+def _described(index: _Index) -> dict[str, Any]:
+    fields = {key: getattr(index, key) for key in _EXPORTED}
+    return fields | {
+        "resize": from_record(ResizeConfig, index.resize),
+        "decode": from_record(DecodeConfig, index.decode),
+    }
+
+
 def _write(folder: Place, tensors: Tensors, record: dict[str, Any]) -> None:
     data = safetensors.numpy.save(tensors)
     name = f"weights-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
@@ -148,10 +180,10 @@ def read_folder(path: Place, given: ModelConfig | None) -> dict[str, Any]:
     """The fields of the saved model in `path`. `given` brings a backbone's code, and how to compute."""
     try:
         record = _read_index(path)
-        index = _checked(_upgraded(record))
+        index = _checked(_upgraded(record, FORMAT_VERSION))
         architecture = stored_architecture(index.architecture, given)
         _check_classes(index, architecture.num_classes)
-        resize, decode = from_record(ResizeConfig, index.resize), from_record(DecodeConfig, index.decode)
+        fields = _described(index)
         named = _WEIGHTS.fullmatch(str(record.get("weights")))
         if named is None:
             raise InputError('"weights" must name a file weights-HASH.safetensors.')
@@ -165,19 +197,11 @@ def read_folder(path: Place, given: ModelConfig | None) -> dict[str, Any]:
         tensors = read_safetensors(local)
         with local.open("rb") as stream:
             intact = hashlib.file_digest(stream, "sha256").hexdigest().startswith(named[1])
-    model = blank_model(architecture, resize)
+    model = blank_model(architecture, fields["resize"])
     check_fit(tensors, shapes_of(model), f"{file} does not fit the architecture in {INDEX}.")
     require(intact, f"{file} is damaged: its SHA-256 does not start as its name says. Copy it again.")
     fill(model, tensors)
-    return {
-        "model": model,
-        "class_names": index.class_names,
-        "category_ids": index.category_ids,
-        "resize": resize,
-        "decode": decode,
-        "min_score": index.min_score,
-        "training": index.training,
-    }
+    return {"model": model} | fields
 
 
 def weights_named_in(folder: Place) -> str | None:
@@ -232,11 +256,11 @@ def _read_index(folder: Place) -> dict[str, Any]:
     return record
 
 
-def _upgraded(record: dict[str, Any]) -> dict[str, Any]:
+def _upgraded(record: dict[str, Any], known: int) -> dict[str, Any]:
     version = record.get("format_version")
     require(
-        version == FORMAT_VERSION,
-        f"it has format version {version!r}, and this autoassign-jax reads version {FORMAT_VERSION}. "
+        version == known,
+        f"it has format version {version!r}, and this autoassign-jax reads version {known}. "
         "Upgrade autoassign-jax.",
     )
     for key in ("resize", "decode"):
