@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 BEFORE_THEY_EXISTED = {
     "min_images_per_step": 1,
     "init_head": None,
+    "teacher": None,
     "model.strides": [8, 16, 32, 64, 128],
     "model.point_offset": 0.0,
     "model.norm": "group",
@@ -56,6 +57,8 @@ BEFORE_THEY_EXISTED = {
     "decode.class_agnostic": False,
     "decode.voting_iou": None,
     "decode.tile": None,
+    "data.unlabelled": [],
+    "data.max_unlabelled": 300,
     "data.box_format": None,
     "data.rename": [],
     "data.classes": [],

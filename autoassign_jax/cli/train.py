@@ -32,11 +32,13 @@ What to train
   --data.rename OLD NEW ...
                            Rename classes, or merge them by giving them one name
   --config FILE-or-NAME    A Python file, a run's config.json, or one of finetune_auto (the
-                           default), finetune, finetune_coco, pretrain, quickstart, autoassign_1x
-                           and dw_1x
-  --backbone SPEC          A hub name, URL or file of a ResNet or DINOv2, or "none"
+                           default), finetune (the fast model), finetune_coco, pretrain,
+                           quickstart, autoassign_1x and dw_1x
+  --backbone SPEC          A hub name, URL or file of a ResNet, MobileNetV4 or DINOv2, or "none"
   --init-from PATH         Start from a run, a saved model, an mmdetection checkpoint or "coco"
   --init-head PATH         Start the pyramid and head from a run of pretrain, or with None at random
+  --teacher RUN            Learn from a detector that was trained on the same classes
+  --unlabelled PATH ...    Photos or videos without labels, which the teacher labels
 
 The run
   --out DIR                The run folder. Without it, a second run gets a numbered one
@@ -63,6 +65,7 @@ _OF_ONE_LAUNCH = ("runtime.coordinator", "runtime.num_processes", "runtime.proce
 _SHORT_FORMS = {
     "--data": "--data.path",
     "--images": "--data.images",
+    "--unlabelled": "--data.unlabelled",
     "--steps": "--schedule.steps",
     "--help-all": "--help",
 }
@@ -189,6 +192,11 @@ def _resumed(folder: Place, code: Config | None) -> Config:
     require(path.exists(), f"{folder} holds no run to resume: there is no {RECORD}. Give a run's --out.")
     config = stored_config(path, code)
     began_in = Path(read_record(path).working_directory)
-    places = {"data.path": config.data.path, "data.images": config.data.images}
-    found = {name: began_in / path for name, path in places.items() if path and (began_in / path).exists()}
+
+    def located(path: str) -> str:
+        return str(began_in / path) if (began_in / path).exists() else path
+
+    places = {"data.path": config.data.path, "data.images": config.data.images, "teacher": config.teacher}
+    found: dict[str, Any] = {name: located(path) for name, path in places.items() if path}
+    found["data.unlabelled"] = tuple(map(located, config.data.unlabelled))
     return with_fields(config, {"out": folder, **found, **dict.fromkeys(_OF_ONE_LAUNCH)})

@@ -107,6 +107,8 @@ class DataConfig(Validated):
     Attributes:
         path: A TFDS directory, a data set's folder or its annotation file. None uses `default`.
         images: The image folder, where it cannot be found from `path`.
+        unlabelled: Photos, videos or folders of them, which the `teacher` labels for the training set.
+        max_unlabelled: The most of those photos and frames that are used, evenly spread.
         box_format: What the four numbers of a box are, where a CSV or metadata.jsonl file does not say:
             two corners ("xyxy"), the top left corner and the size ("xywh"), or the centre and the size
             ("cxcywh").
@@ -142,6 +144,8 @@ class DataConfig(Validated):
 
     path: str | None = non_empty(None)
     images: str | None = non_empty(None)
+    unlabelled: tuple[str, ...] = ()
+    max_unlabelled: int = positive(300)
     box_format: BoxFormat | None = None
     default: Literal["scenes", "coco", "none"] = "scenes"
     train_split: str | None = non_empty(None)

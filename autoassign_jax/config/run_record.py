@@ -13,7 +13,8 @@ from autoassign_jax.config.training import Config
 Status = Literal["running", "finished"]
 
 FORMAT_VERSION = 2
-DATA_PLACES = ("data.path", "data.images")
+TEACHING = ("teacher", "data.unlabelled")
+DATA_PLACES = ("data.path", "data.images", *TEACHING)
 LENGTH = ("schedule.steps", "schedule.epochs", "schedule.min_steps", "schedule.max_steps")
 _MAY_CHANGE = ("out", "min_images_per_step", "runtime.", "data.workers", "data.cache_gib")
 """The fields, and sections, that do not change what a run computes once it has begun."""

@@ -188,6 +188,8 @@ class Config(Validated):
         init_head: A pretrained pyramid and head for the backbone: a run or a saved model of the `pretrain`
             config, or "packaged" for the one that comes with the package, if one fits. None starts them
             from random weights. `init_from` overrules it.
+        teacher: A trained detector with the same classes to learn from: a run or a saved model. The head
+            starts from the teacher's, and the teacher labels `data.unlabelled`.
         keep: Which weights become the saved model: the last, or those with the best validation AP.
         model: The network.
         loss: The training method.
@@ -209,6 +211,7 @@ class Config(Validated):
     min_images_per_step: int = positive(2)
     init_from: str | None = non_empty(None)
     init_head: str | None = non_empty(None)
+    teacher: str | None = non_empty(None)
     keep: Literal["last", "best"] = "last"
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
@@ -217,3 +220,10 @@ class Config(Validated):
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+
+    def _check(self) -> None:
+        require(
+            self.teacher or not self.data.unlabelled,
+            "data.unlabelled needs a detector to label the images. Train one on your labelled images first, "
+            "and give it with --teacher RUN.",
+        )

@@ -89,6 +89,22 @@ def copies_among(sample: Sample, others: Sequence[Sample]) -> tuple[list[Sample]
     return copies, None
 
 
+def have_twins(samples: Sequence[Sample], among: Sequence[Sample]) -> list[bool]:
+    """For each sample, whether another differs from it only in how it was saved, whatever their boxes."""
+    thumbnails, miniatures = np.stack([_thumbnail(x).ravel() for x in among]), functools.cache(_miniatures)
+
+    def has_twin(sample: Sample) -> bool:
+        correlations = thumbnails @ _thumbnail(sample).ravel()
+        closest = [
+            among[at] for at in np.argsort(-correlations)[:ORDERS] if correlations[at] >= NEAR_COPY.look
+        ]
+        return any(
+            abs(miniatures(sample)[1] - miniatures(x)[1]).max() <= MAX_GREY_DIFFERENCE for x in closest
+        )
+
+    return [has_twin(sample) for sample in samples]
+
+
 def _miniatures(
     sample: Sample,
 ) -> tuple[Float[np.ndarray, "coarse coarse 3"], Float[np.ndarray, "fine fine"]]:

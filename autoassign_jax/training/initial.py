@@ -27,6 +27,7 @@ from autoassign_jax.training.compiled_step import CompiledStep
 from autoassign_jax.training.hosts import from_leader
 from autoassign_jax.training.step import MemoryPlan, stored_weights
 from autoassign_jax.training.store import record_in
+from autoassign_jax.training.teaching import load_teacher
 from autoassign_jax.weights.backbone import read_backbone
 from autoassign_jax.weights.folder import stored_architecture
 from autoassign_jax.weights.head import PretrainedHead, needs_of, packaged_heads
@@ -76,6 +77,8 @@ def build_model(config: Config, class_names: Sequence[str] | Dataset) -> AutoAss
         model = new(wanted.resolved())
     if config.init_head is not None and config.init_from is None:
         _load_head(model, config.init_head, class_names)
+    if config.teacher is not None and config.init_from is None:
+        _load_teachers_head(model, load_teacher(config, class_names), class_names)
     model.freeze_pretrained()
     return model
 
@@ -167,6 +170,14 @@ def _load_head(model: AutoAssign, source: str, class_names: Sequence[str]) -> No
         )
     logger.info("The pyramid and the head start from pretrained weights (%s).", source)
     _load_trained(model, head.tensors_for(model), head.class_names, class_names)
+
+
+def _load_teachers_head(model: AutoAssign, teacher: Detector, class_names: Sequence[str]) -> None:
+    """The pyramid stays the model's own, and learns to give the head what the teacher's gave it."""
+    head = PretrainedHead.of(teacher.model, list(teacher.class_names))
+    tensors = {k: x for k, x in head.tensors_for(model).items() if k.startswith(("head.", "prior"))}
+    logger.info("The head starts from the teacher's.")
+    _load_trained(model, tensors, head.class_names, class_names)
 
 
 def _load_trained(

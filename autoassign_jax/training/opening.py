@@ -8,8 +8,8 @@ from typing import Literal, get_args
 
 from autoassign_jax import migrations
 from autoassign_jax.config.fields import AUTO
-from autoassign_jax.config.records import to_record, with_fields
-from autoassign_jax.config.run_record import DATA_PLACES, FORMAT_VERSION, LENGTH, RunRecord, Status
+from autoassign_jax.config.records import flatten, to_record, with_fields
+from autoassign_jax.config.run_record import DATA_PLACES, FORMAT_VERSION, LENGTH, TEACHING, RunRecord, Status
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.dataset import Dataset
 from autoassign_jax.data.holdout import Side
@@ -23,6 +23,7 @@ from autoassign_jax.training.hosts import check_same_everywhere, from_leader, jo
 from autoassign_jax.training.initial import initial_checkpoint, rehearse
 from autoassign_jax.training.run import Run
 from autoassign_jax.training.store import NEW_RUN, FolderTaken, RunStore, record_in, run_of, stored_sides
+from autoassign_jax.training.teaching import Unlabelled
 from autoassign_jax.weights.folder import stored_architecture
 
 logger = logging.getLogger(__name__)
@@ -93,15 +94,22 @@ def _new_run(store: RunStore, config: Config, source: _Source) -> Run:
         from_leader(lambda: rehearse(config))
 
     data = source.select(place(config.init_from) if config.init_from else None)
+    own, labels = data, None
+    if config.data.unlabelled:
+        unlabelled = Unlabelled(config, own)
+        labels = from_leader(unlabelled.labelled_by_teacher)
+        data = unlabelled.joined(labels)
     resolved = resolve_for(config, data.train)
     check_same_everywhere(resolved, data.digest)
-    report_on(data, resolved)
+    report_on(own, resolved)
 
     start = initial_checkpoint(resolved, data.val.class_names)
     architecture = stored_architecture(start.progress.architecture, resolved.model)
     resolved = resolve_cache(resolved, data.train, data.val, token_bytes(architecture))
     run = Run(resolved, store, data, start)
     unused = from_leader(lambda: record_in(store.folder))  # of a run that ended before its first step
+    if labels:
+        store.write_model_labels(labels)
     store.write_record(_record_of(config, resolved, data, unused), data)
     return run
 
@@ -119,6 +127,8 @@ def _resumed_run(
     may_differ = data.is_corrected or (is_longer and if_taken == "continue")
     has_other_data = from_leader(lambda: _check_data(store, record, resolved, data, may_differ=may_differ))
     report_on(data, resolved)
+    if config.data.unlabelled:
+        data = Unlabelled(config, data).joined(store.model_labels())
 
     start = store.last_checkpoint() or initial_checkpoint(resolved, data.val.class_names)
     run = Run(resolved, store, data, start)
@@ -155,6 +165,9 @@ def _check_settings(store: RunStore, record: RunRecord, config: Config, *, may_b
     differences = record.differences(config)
     is_longer = may_be_longer and record.is_finished and any(name in LENGTH for name in differences)
     allowed = DATA_PLACES + LENGTH if is_longer else DATA_PLACES
+    stored, asked = record.fields, dict(flatten(to_record(config)))
+    # A teacher and its images may move, but not come or go.
+    allowed = tuple(x for x in allowed if x not in TEACHING or bool(stored[x]) == bool(asked[x]))
     refused = [line for name, line in differences.items() if name not in allowed]
     if refused:
         raise _another_run(store, record, refused)

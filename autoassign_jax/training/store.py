@@ -28,6 +28,7 @@ from autoassign_jax.training.handover import bring_to_leader
 from autoassign_jax.training.history import History, Line, read_history
 from autoassign_jax.training.hosts import from_leader
 from autoassign_jax.training.step import TrainState, to_stored
+from autoassign_jax.training.teaching import ModelLabels
 from autoassign_jax.training.validation import Evaluated
 from autoassign_jax.viz.report import PICTURE, write_run_report
 
@@ -36,7 +37,7 @@ logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
-RECORD, SPLIT, LOCK = "config.json", "split.json", ".lock"
+RECORD, SPLIT, MODEL_LABELS, LOCK = "config.json", "split.json", "model-labelled.json", ".lock"
 NEW_RUN = "Choose another --out for a new run"
 _RESULTS = ("checkpoints", "model", "metrics.jsonl", "eval.json", "report.html", PICTURE, "tensorboard")
 
@@ -131,6 +132,19 @@ class RunStore:
             (self.folder / "checkpoints").mkdir(exist_ok=True)
         else:
             write_text(self.folder / "checkpoints" / ".keep", "")
+
+    @_on_leader
+    def write_model_labels(self, labels: ModelLabels) -> None:
+        _write_json(self.folder / MODEL_LABELS, labels)
+
+    @_on_leader
+    def model_labels(self) -> ModelLabels:
+        """A run keeps what its teacher said, so it resumes on the same boxes, and without the teacher."""
+        path = self.folder / MODEL_LABELS
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=ModelLabels)
+        except (FileNotFoundError, msgspec.DecodeError) as error:
+            raise InputError(f"{path} is missing or damaged: {error}. Restore it. {NEW_RUN}.") from None
 
     @_on_leader
     def rewind_history(self, step: int) -> None:

@@ -4,6 +4,7 @@ These model-labelled images only ever join the training set. The split, and with
 user's labels alone.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -13,15 +14,16 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from PIL import Image
 
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.checks import scan_images, training_subset
-from autoassign_jax.data.copies import NewScenes, candidates, copies_among
+from autoassign_jax.data.copies import NewScenes, candidates, copies_among, have_twins
 from autoassign_jax.data.dataset import Dataset, Sample, areas
+from autoassign_jax.data.holdout import Side
 from autoassign_jax.data.images import IMAGE_SUFFIXES, ImageFile, decode_image, image_size
 from autoassign_jax.data.problems import Problems, printable, summarize
 from autoassign_jax.errors import InputError, require
@@ -39,8 +41,31 @@ FRAMES_LOOKED_AT = 4
 JPEG_QUALITY = 92
 """Frames are held in memory as JPEG."""
 
-ModelLabels = dict[str, Any]
-"""The teacher's boxes in COCO's format, as the run folder keeps them."""
+_TRAINED: Side = "train"
+NOTICE = "Model-labelled: these boxes are a teacher's detections. Nobody has checked them."
+
+
+class _Image(TypedDict):
+    id: int
+    file_name: str
+    height: int
+    width: int
+
+
+class _Box(TypedDict):
+    id: int
+    image_id: int
+    category_id: int
+    bbox: tuple[float, float, float, float]
+
+
+class ModelLabels(TypedDict):
+    """The teacher's boxes in COCO's format, as the run folder keeps them."""
+
+    info: dict[str, str]
+    categories: list[dict[str, Any]]
+    images: list[_Image]
+    annotations: list[_Box]
 
 
 class Unlabelled:
@@ -50,32 +75,28 @@ class Unlabelled:
         self._config, self._data = config, data
 
     def labelled_by_teacher(self) -> ModelLabels:
-        """Copies of the user's images are left out: of validation images since they would flatter the AP."""
-        teacher, names = load_teacher(self._config, self._data.val.class_names), self._data.val.class_names
-        logger.info("The teacher labels %d images.", len(self._images))
-        predictions, _ = predict_dataset(teacher, self._images)
+        """The teacher's detections, at its own score threshold."""
+        names = self._data.val.class_names
+        teacher, images = load_teacher(self._config, names), self._found
+        logger.info("The teacher labels %d images.", len(images))
+        predictions = predict_dataset(teacher, images)[0]
         labels = np.array([names.index(name) if name in names else -1 for name in teacher.class_names])
         samples = []
-        for sample, prediction in zip(self._images, predictions, strict=True):
+        for sample, prediction in zip(images, predictions, strict=True):
             boxes, _, found = at_least(prediction, teacher.min_score)
-            samples.append(_with_boxes(sample, boxes[labels[found] >= 0], labels[found][labels[found] >= 0]))
-        kept = _without_copies(_without_copies(samples, self._data.val, near=True), self._data.train, near=False)
-        logger.info(
-            "%d model-labelled images with %d boxes join the training set. %d were left out as copies of "
-            "labelled ones.",
-            *(len(kept), sum(len(sample.labels) for sample in kept), len(samples) - len(kept)),
-        )
-        return _as_coco(kept, names)
+            is_wanted = labels[found] >= 0
+            samples.append(_with_boxes(sample, boxes[is_wanted], labels[found][is_wanted]))
+        return _as_coco(samples, names)
 
     def joined(self, labels: ModelLabels) -> RunData:
         """The run's images, with the model-labelled ones after the user's."""
-        by_name = {sample.name: sample for sample in self._images}
-        rows: dict[int, list[list[float]]] = {image["id"]: [] for image in labels["images"]}
+        found = {sample.name: sample for sample in self._found}
+        rows = collections.defaultdict(list)
         for box in labels["annotations"]:
             rows[box["image_id"]].append([*box["bbox"], box["category_id"]])
         samples = []
         for image in labels["images"]:
-            sample = by_name.get(image["file_name"])
+            sample = found.get(image["file_name"])
             if sample is None or (sample.height, sample.width) != (image["height"], image["width"]):
                 raise InputError(
                     f"This run trains on {image['file_name']!r} of --unlabelled, which has gone or changed. "
@@ -83,13 +104,23 @@ class Unlabelled:
                 )
             corner, size, classes = np.split(np.reshape(rows[image["id"]], (-1, 5)), [2, 4], axis=1)
             samples.append(_with_boxes(sample, np.hstack([corner, corner + size]), classes[:, 0]))
+        samples = _without_copies(samples, self._data)
+        logger.info(
+            "%d model-labelled images with %d boxes join the training set. %d are left out as copies of "
+            "labelled ones.",
+            *(
+                len(samples),
+                sum(len(sample.labels) for sample in samples),
+                len(labels["images"]) - len(samples),
+            ),
+        )
         data = self._data
         train = dataclasses.replace(data.train, samples=[*data.train, *samples])
-        seen = dict.fromkeys((sample.look.fingerprint for sample in samples if sample.look), "train")
+        seen = dict.fromkeys((sample.look.fingerprint for sample in samples if sample.look), _TRAINED)
         return data._replace(train=training_subset(train, self._config.data, []), sides=seen | data.sides)
 
     @functools.cached_property
-    def _images(self) -> Dataset:
+    def _found(self) -> Dataset:
         most, problems = self._config.data.max_unlabelled, Problems()
         photos, videos = _files(self._config.data.unlabelled)
         share = math.ceil(most / (len(videos) + bool(photos)))
@@ -169,37 +200,39 @@ def _evenly(items: list[Any], most: int) -> list[Any]:
 
 def _blank(name: str, size: Sequence[int], read: Any) -> Sample:
     none = np.zeros(0)
-    boxes = {"boxes": none.reshape(0, 4), "labels": none.astype(np.int32), "crowd": none.astype(bool), "areas": none}
+    boxes = {
+        "boxes": none.reshape(0, 4),
+        "labels": none.astype(np.int32),
+        "crowd": none.astype(bool),
+        "areas": none,
+    }
     return Sample(name=name, image_id=name, height=size[0], width=size[1], read_image=read, **boxes)
 
 
 def _with_boxes(sample: Sample, boxes: np.ndarray, labels: np.ndarray) -> Sample:
     boxes, crowd = boxes.astype(np.float64), np.zeros(len(labels), bool)
-    return dataclasses.replace(sample, boxes=boxes, labels=labels.astype(np.int32), crowd=crowd, areas=areas(boxes))
+    return dataclasses.replace(
+        sample, boxes=boxes, labels=labels.astype(np.int32), crowd=crowd, areas=areas(boxes)
+    )
 
 
-def _without_copies(samples: list[Sample], others: Dataset, *, near: bool) -> list[Sample]:
-    similar = candidates(samples, others)
-
-    def is_copy(at: int) -> bool:
-        copies, twin = copies_among(samples[at], [others[x] for x in similar.get(at, ())])
-        return bool(twin or (near and copies))
-
-    return [sample for at, sample in enumerate(samples) if not is_copy(at)]
+def _without_copies(samples: list[Sample], data: RunData) -> list[Sample]:
+    """A near-copy of a validation image would flatter the AP, and a training image has better labels."""
+    similar, is_known = candidates(samples, data.val), have_twins(samples, [*data.train, *data.val])
+    return [
+        sample
+        for at, sample in enumerate(samples)
+        if not is_known[at] and not copies_among(sample, [data.val[x] for x in similar.get(at, ())])[0]
+    ]
 
 
 def _as_coco(samples: Sequence[Sample], class_names: Sequence[str]) -> ModelLabels:
-    boxes = [
-        {"image_id": number, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1]}
-        for number, sample in enumerate(samples, 1)
-        for (x1, y1, x2, y2), label in zip(sample.boxes.tolist(), sample.labels.tolist(), strict=True)
-    ]
-    return {
-        "info": {"description": "Model-labelled: these boxes are a teacher's detections. Nobody has checked them."},
-        "categories": [{"id": label, "name": name} for label, name in enumerate(class_names)],
-        "images": [
-            {"id": number, "file_name": sample.name, "height": sample.height, "width": sample.width}
-            for number, sample in enumerate(samples, 1)
-        ],
-        "annotations": [{"id": number} | box for number, box in enumerate(boxes, 1)],
-    }
+    images: list[_Image] = []
+    boxes: list[_Box] = []
+    for number, sample in enumerate(samples, 1):
+        images.append(_Image(id=number, file_name=sample.name, height=sample.height, width=sample.width))
+        for (x1, y1, x2, y2), label in zip(sample.boxes.tolist(), sample.labels.tolist(), strict=True):
+            bbox = x1, y1, x2 - x1, y2 - y1
+            boxes.append(_Box(id=len(boxes) + 1, image_id=number, category_id=label, bbox=bbox))
+    categories = [{"id": label, "name": name} for label, name in enumerate(class_names)]
+    return ModelLabels(info={"description": NOTICE}, categories=categories, images=images, annotations=boxes)

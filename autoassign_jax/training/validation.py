@@ -121,6 +121,6 @@ def _public_record(config: Config, architecture: ModelConfig) -> dict[str, Any]:
     """The config for a model's card: without the places of the data and the run, which are the user's own."""
     record = to_record(config) | {"model": to_record(architecture, "model.")}
     del record["out"], record["runtime"]
-    for name in ("path", "images", "workers"):
+    for name in ("path", "images", "unlabelled", "workers"):
         del record["data"][name]
     return record

@@ -17,7 +17,7 @@ _MARKUP = re.compile(r"[\\`*_{}\[\]()<>#+!|&$~:@.-]")
 _NO_VALUE = "\N{EN DASH}"
 
 LOCAL = "(a local path)"
-_PLACES = ("init_from", "init_head", "weights", "detail_weights")
+_PLACES = ("init_from", "init_head", "teacher", "weights", "detail_weights")
 _FUNCTIONS = tuple(name.rpartition(".")[2] for name in CODE_FIELDS)
 _SECRETS_OF_URL = re.compile(r"(?<=//)[^/]*@|\?[^#]*")
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
