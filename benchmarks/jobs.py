@@ -36,11 +36,6 @@ def network(path: str) -> Job:
     return lambda: float(np.mean(np.asarray(jax.block_until_ready(forward(*inputs)).box_distances[-1])))
 
 
-def frame(path: str) -> Job:
-    detector, image = aa.Detector.load(path), workload.frame()
-    return lambda: float(detector.predict(image).scores.max(initial=0))
-
-
 def features() -> Job:
     vit = aa.build_model(aa.load_config("finetune_auto"), ["any"]).backbone.vit
     pixels = jax.device_put(workload.normalized_square())
@@ -64,4 +59,4 @@ def loss(boxes: str) -> Job:
 
 
 if __name__ == "__main__":
-    serve({job.__name__: job for job in (step, compilation, network, frame, features, decode, loss)})
+    serve({job.__name__: job for job in (step, compilation, network, features, decode, loss)})

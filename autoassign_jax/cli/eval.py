@@ -36,7 +36,7 @@ class Arguments(ModelFlags):
     """
 
     models: Annotated[tyro.conf.Positional[list[Path]], tyro.conf.arg(metavar="MODEL...")]
-    """A run folder, a saved model, an mmdetection .pth, a hub name, coco, or COCO results as .json."""
+    """A run folder, a saved model, an .onnx file, an mmdetection .pth, a hub name, coco, or results as .json."""
     data: Annotated[Path, tyro.conf.arg(metavar="PATH")]
     """A TFDS directory, a data set's folder or its annotation file."""
     split: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
@@ -78,7 +78,7 @@ def main(argv: Sequence[str]) -> int:
     from autoassign_jax.formats.detect import detect
 
     source = detect(arguments.data, arguments.images, arguments.box_format)
-    split, dataset = _open_split(source, arguments)
+    split, dataset = open_split(source, arguments.split, arguments.models)
     # All are loaded first, so that a mistyped name is heard of at once.
     detectors = {model: arguments.load(model) for model in arguments.models if not _is_results(model)}
     dataset = renamed_as_in_training(dataset, detectors.values())
@@ -119,12 +119,12 @@ def _is_results(path: Path) -> bool:
     return path.suffix.lower() == ".json" and path.name != INDEX
 
 
-def _open_split(source: "Catalog", arguments: Arguments) -> tuple[str, "Dataset"]:
+def open_split(source: "Catalog", name: str | None, models: Sequence[Path]) -> tuple[str, "Dataset"]:
     """The name and the images of the split to evaluate on."""
     from autoassign_jax.data.problems import raise_errors, summarize
     from autoassign_jax.evaluation.metrics import is_federated
 
-    chosen = [] if arguments.split is None else [source.find(arguments.split)]
+    chosen = [] if name is None else [source.find(name)]
     held_out = chosen or source.of_kind("val") or source.of_kind("test")
     split, *others = held_out or source.splits
     listed = ", ".join(map(repr, source.splits))
@@ -133,8 +133,8 @@ def _open_split(source: "Catalog", arguments: Arguments) -> tuple[str, "Dataset"
     raise_errors(dataset.problems)
     for paragraph in summarize(dataset.problems):
         logger.warning("%s", paragraph)
-    if not held_out and not all(map(_is_results, arguments.models)):
-        dataset = _without_training_images(dataset, split, arguments.models)
+    if not held_out and not all(map(_is_results, models)):
+        dataset = _without_training_images(dataset, split, models)
     require(
         _has_boxes(dataset),
         f"The split {split!r} of {source.path} has no boxes to score against. Choose another with --split.",

@@ -1,4 +1,4 @@
-"""Smaller ONNX files: weights in float16 or int8, and with images to calibrate on, int8 activations too."""
+"""Smaller ONNX files, whose weights are stored in float16 or int8. The arithmetic stays float32."""
 
 import numpy as np
 import onnx

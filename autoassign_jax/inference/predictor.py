@@ -84,7 +84,7 @@ class Predictor:
         self._joiner = Joiner(max(detector.min_score, DEFAULT_MIN_SCORE), self._decode.class_agnostic)
         thresholds = [score for score in (min_score, detector.min_score, DEFAULT_MIN_SCORE) if score > 0]
         self._network = detector._network(
-            _with_room_for(max_detections, self._decode),
+            with_room_for(max_detections, self._decode),
             devices=devices,
             batch_size=batch_size,
             keeps_from=math.inf if is_capped else min(thresholds),
@@ -175,7 +175,7 @@ class Predictor:
         return selected(prediction, slice(self._limit))
 
 
-def _with_room_for(limit: int | None, config: DecodeConfig) -> DecodeConfig:
+def with_room_for(limit: int | None, config: DecodeConfig) -> DecodeConfig:
     if limit is None:
         return config
     is_count = isinstance(limit, numbers.Integral) and not isinstance(limit, bool)

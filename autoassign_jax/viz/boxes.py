@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from jaxtyping import Bool, Float, UInt8
+from jaxtyping import Float, UInt8
 from numpy.typing import ArrayLike
 from PIL import Image
 
@@ -19,9 +19,14 @@ from autoassign_jax.remote import Place
 from autoassign_jax.viz.lettering import Colour, label_picture
 
 _GOLDEN_RATIO = 0.618034
-_SMALLEST_TEXT = 10
-_TEXT_PER_PIXEL = 1 / 42
-_LINE_PER_TEXT = 1 / 6
+_SMALLEST_TEXT = 8
+_TEXT_PER_PIXEL = 1 / 126, 1 / 42
+"""The least and the most size of a caption, for each pixel of the picture's side."""
+_LETTER_WIDTH = 0.58
+"""The mean width of a letter, over the size of the text."""
+_LINE_PER_TEXT, _LINE_PER_SIDE = 1 / 6, 1 / 20
+_COST_OF_OBJECT, _COST_OF_CAPTION = 1, 8
+"""How bad it is for a caption to cover a pixel of each."""
 _JPEG_QUALITY = 92
 _LONGEST_JPEG_SIDE = 65_500
 _ROWS_AT_ONCE = 256
@@ -55,7 +60,7 @@ def draw_boxes(
     class_names: Sequence[str],
     scores: ArrayLike | None = None,
 ) -> UInt8[np.ndarray, "height width 3"]:
-    """Draw labelled boxes on a copy of an image. Lines and text grow with it, and the first box is on top.
+    """Draw labelled boxes on a copy of an image. Captions are sized to their boxes, and the first is on top.
 
     Args:
         image: A path, the bytes of a file, a PIL image or an RGB array, as for `Detector.predict`.
@@ -94,34 +99,41 @@ def draw_on(
 ) -> None:
     """Draw into `picture`, the first mark on top. With `tile`, lines and text suit a tile, not the whole."""
     height, width, _ = picture.shape
-    size = max(_SMALLEST_TEXT, round(_TEXT_PER_PIXEL * min((width * height) ** 0.5, tile or math.inf)))
-    line = round(_LINE_PER_TEXT * size)
+    side = min((width * height) ** 0.5, tile or math.inf)
+    least, most = (max(_SMALLEST_TEXT, round(side * share)) for share in _TEXT_PER_PIXEL)
     corners = np.nan_to_num(np.array([mark.box for mark in marks], float)).reshape(-1, 2, 2)
     corners = np.sort(corners, axis=1).clip(0, np.array([width - 1, height - 1])).round().astype(int)
     drawn = list(zip(corners.reshape(-1, 4).tolist(), marks, strict=True))
 
+    taken = np.zeros((height, width), np.uint8)
     for (left, top, right, bottom), mark in drawn[::-1]:
         inside = picture[top : bottom + 1, left : right + 1]
+        line = max(1, round(min(min(inside.shape[:2]) * _LINE_PER_SIDE, most * _LINE_PER_TEXT)))
         inside[:line] = inside[-line:] = inside[:, :line] = inside[:, -line:] = mark.colour
+        taken[top : bottom + 1, left : right + 1] = _COST_OF_OBJECT
     # After all the lines, so that none crosses out a name.
-    taken, tags = np.zeros((height, width), bool), []
+    tags = []
     for box, mark in drawn:
         if mark.text is not None:
-            tag = label_picture(mark.text, size, mark.colour, max_width=width)
+            fitting = (box[2] - box[0]) / (_LETTER_WIDTH * (len(mark.text) + 1))
+            tag = label_picture(mark.text, int(np.clip(fitting, least, most)), mark.colour, max_width=width)
             tags.append((tag, _claim_place(taken, box, *tag.size)))
     for tag, (x, y) in tags[::-1]:
-        picture[y : y + tag.height, x : x + tag.width] = np.asarray(tag)[: height - y, : width - x]
+        under = picture[y : y + tag.height, x : x + tag.width]
+        blended = Image.fromarray(under)
+        blended.paste(tag, mask=tag)
+        under[...] = np.asarray(blended)
 
 
 def _claim_place(
-    taken: Bool[np.ndarray, "height width"], box: Sequence[int], width: int, height: int
+    taken: UInt8[np.ndarray, "height width"], box: Sequence[int], width: int, height: int
 ) -> tuple[int, int]:
-    """Where a box's name goes: above its top edge, or if other names are there, along another edge."""
-    left, top, _, bottom = box
-    x = max(0, min(left, taken.shape[1] - width))
+    """Where a caption goes: on its box's top edge, or on the bottom one if it hides less there."""
+    left, top, right, bottom = box
+    x = max(0, min(left, (left + right - width) // 2, taken.shape[1] - width))
     rows = [y for y in (top - height, top, bottom + 1 - height, bottom + 1) if 0 <= y <= len(taken) - height]
-    y = min(rows, key=lambda y: np.count_nonzero(taken[y : y + height, x : x + width]), default=0)
-    taken[y : y + height, x : x + width] = True
+    y = min(rows, key=lambda y: taken[y : y + height, x : x + width].sum(), default=0)
+    taken[y : y + height, x : x + width] = _COST_OF_CAPTION
     return x, y
 
 
@@ -158,7 +170,7 @@ def contact_sheet(thumbnails: Sequence[Picture], captions: Sequence[str]) -> Pic
         x, y = _GAP + column * step_x, _GAP + row * step_y
         lettering = label_picture(caption, _CAPTION_SIZE, _PAPER, max_width=_THUMBNAIL_SIDE)
         sheet.paste(Image.fromarray(thumbnail), (x, y))
-        sheet.paste(lettering, (x, y + len(thumbnail) + 1))
+        sheet.paste(lettering, (x, y + len(thumbnail) + 1), mask=lettering)
     return np.array(sheet)
 
 

@@ -11,10 +11,11 @@ Colour = tuple[int, int, int]
 _PROBE_SIZE = 16
 _UNASSIGNED = "\U0010fffd"
 _LONGEST_TEXT = 120
+_OPACITY = 170
 
 
 def label_picture(text: str, size: int, background: Colour, *, max_width: int) -> Image.Image:
-    """`text` on a plain ground, in black or white, shortened in the middle to fit `max_width`."""
+    """`text` in black or white on a translucent ground (RGBA), shortened in the middle to fit `max_width`."""
     margin = max(1, size // 5)
     kept = min(len(text), _LONGEST_TEXT)
     while True:
@@ -24,7 +25,7 @@ def label_picture(text: str, size: int, background: Colour, *, max_width: int) -
         if width <= max_width or kept <= 1:
             break
         kept = min(kept - 1, kept * max_width // width)
-    picture = Image.new("RGB", (width, size + 2 * margin), background)
+    picture = Image.new("RGBA", (width, size + 2 * margin), (*background, _OPACITY))
     ink = "black" if Image.new("RGB", (1, 1), background).convert("L").tobytes()[0] > 128 else "white"
     x = float(margin)
     for run, font in runs:

@@ -1,17 +1,7 @@
-"""The other side of `benchmarks.everyday`. Each job imports its own library, as their environments differ."""
-
-import numpy as np
+"""The other side of `benchmarks.everyday`."""
 
 from benchmarks import workload
 from benchmarks.workers import Job, serve
-
-
-def frame(path: str) -> Job:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path)
-    inputs = {"images": workload.frame()[None], "image_sizes": np.int32([workload.FRAME])}
-    return lambda: float(session.run(["scores"], inputs)[0].max())
 
 
 def features() -> Job:
@@ -29,4 +19,4 @@ def features() -> Job:
 
 
 if __name__ == "__main__":
-    serve({job.__name__: job for job in (frame, features)})
+    serve({"features": features})

@@ -256,20 +256,29 @@ def test_a_local_file_opens_no_address(listener, caplog):
     assert caplog.text.count("a text or a playlist") == len(lists)
 
 
-@pytest.mark.parametrize(
-    "address", ["rtsp://me:s3cr/et@{}/live", "http://{}/s3cr.mp4?key=s3cr", "me:s3cr@{}/1"]
-)
-def test_an_address_is_refused_without_its_secrets(address, listener):
-    detector = make_detector()
-    for use in (predict, detector.stream, detector.predict, lambda source: detector.stream(Path(source))):
-        with pytest.raises(InputError, match="not a network address") as refusal:
-            use(address.format(listener))
-        assert "s3cr" not in str(refusal.value)
+@pytest.mark.parametrize(("every", "frames"), [(1, list(range(7))), (3, [0, 3, 6]), (9, [0])])
+def test_every_takes_each_nth_frame_with_its_own_number_and_time(every, frames):
+    path = encode("clip.mkv", moving_rectangle(7), **LOSSLESS)
+    assert predict(path, "--every", every) == 0
+    assert column("frame") == frames and column("time") == decode(DRAWN)[0] == [n / 10 for n in frames]
+    assert [found.boxes[0, 0] for found in make_detector().stream(path, every=every)] == [
+        pytest.approx(10 + 4 * n, abs=1) for n in frames
+    ]
 
 
-def test_a_cameras_number_is_refused():
-    with pytest.raises(InputError, match="cameras are not read"):
-        predict("0")
+def test_every_must_be_a_count():
+    with pytest.raises(InputError, match="--every must be a whole number above 0"):
+        predict(encode("clip.mp4", [BRIGHT_RED]), "--every", 0)
+
+
+def test_pre_labels_leave_out_a_frame_that_differs_from_the_last_kept_by_noise_alone():
+    rng, still = np.random.default_rng(0), paint(96, 128, BOX, brightness=200) + 20
+    with_speck = still.copy()
+    with_speck[4:12, 4:12] = 100
+    scenes = [still] * 3 + [with_speck] * 2 + [still]
+    encode("clip.mkv", [x + rng.integers(0, 6, x.shape, np.uint8) for x in scenes], **LOSSLESS)
+    assert predict("clip.mkv", "--labels", "coco") == 0 and column("frame") == list(range(6))
+    assert [Path(x.name).stem[-1] for x in open_dataset("predictions/labels")] == ["0", "3", "5"]
 
 
 def test_without_pyav_images_work_and_a_video_says_what_to_install(monkeypatch, caplog):

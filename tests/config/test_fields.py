@@ -28,6 +28,8 @@ WRONG_VALUES = {
     "data.": {
         "path": ["", 3],
         "images": [["a", "b"]],
+        "unlabelled": ["clip.mp4", [3]],
+        "max_unlabelled": [0],
         "default": ["voc"],
         "train_split": [2017],
         "val_split": [""],
@@ -54,6 +56,7 @@ WRONG_VALUES = {
         "batch_size": [0, 2.0, "16"],
         "init_from": [""],
         "init_head": [""],
+        "teacher": [""],
         "keep": ["first"],
         "min_images_per_step": [0, "auto"],
         "model": [{"channels": 64}],
@@ -81,6 +84,7 @@ WRONG_VALUES = {
     },
     "model.backbone.": {
         "weights": [True],
+        "family": ["vgg"],
         "depth": [152, "50"],
         "width": [0],
         "style": ["torch"],
@@ -123,7 +127,7 @@ WRONG_VALUES = {
         "clip_norm": [0],
     },
     "schedule.": {
-        **{name: [0, 1e3] for name in ("epochs", "steps", "min_steps", "max_steps")},
+        **{name: [0, 1e3] for name in ("epochs", "steps", "usual_steps", "min_steps", "max_steps")},
         **{name: [-1] for name in ("warmup_steps", "min_warmup_steps")},
         "warmup_start_factor": [2],
         "decay": ["linear"],

@@ -36,7 +36,7 @@ UNSCALED = ResizeConfig(short_side=90, long_side=117)
 
 # The examples of the docs are the programs under test.
 OPEN_STABLEHLO, OPEN_ONNX, FROM_PHOTO, IN_MMDETECTION = re.findall(
-    r"^```py.*?\n(.*?)^```", (ROOT / "docs/export.md").read_text("utf-8"), re.MULTILINE | re.DOTALL
+    r"^```py.*?\n(.*?)^```", (ROOT / "docs/deployment.md").read_text("utf-8"), re.MULTILINE | re.DOTALL
 )
 RUN_EXPORTED = f"""
 {FROM_PHOTO}

@@ -67,3 +67,17 @@ def test_several_layers_on_several_levels_equal_flaxs_own_also_where_tuning_does
     got = jax.jit(on_levels)(layers(conv_general_dilated=TunedConvolution("matmul")), levels)
     want = [[layer(x) for x in levels] for layer in layers()]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), got, want)
+
+
+@pytest.mark.parametrize(("size", "stride", "shape"), [(3, 1, (7, 10)), (5, 2, (7, 10)), (5, 1, (1, 2))])
+def test_a_depthwise_convolution_and_its_gradients_match(size, stride, shape):
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.standard_normal(each, np.float32) for each in ((2, *shape, 6), (size, size, 1, 6)))
+    options = {"lhs_dilation": (1, 1), "rhs_dilation": (1, 1), "feature_group_count": 6}
+    options["dimension_numbers"], padding = ("NHWC", "HWIO", "NHWC"), [(size // 2,) * 2] * 2
+    got, want = (
+        values_and_gradients(lambda *x, f=conv: [f(*x, (stride,) * 2, padding, **options)], x, kernel)
+        for conv in (TunedConvolution("matmul"), jax.lax.conv_general_dilated)
+    )
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5, strict=True)
