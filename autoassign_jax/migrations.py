@@ -86,6 +86,22 @@ _BEFORE_THE_PACKAGED_HEAD = {
     "schedule.warmup_steps": (50, 20),
 }
 """The former and the present value of each field that `finetune_auto` has changed."""
+_BEFORE_THE_FAST_MODEL = _BEFORE_THE_PACKAGED_HEAD | {
+    "keep": ("best", "last"),
+    "model.backbone.weights": ("timm/resnet18.a1_in1k", "timm/mobilenetv4_conv_small.e2400_r224_in1k"),
+    "model.backbone.depth": (18, None),
+    "model.initial_distance": (4.0, 2.0),
+    "loss.force_topk": (False, True),
+    "decode.iou_threshold": (0.65, 0.6),
+    "data.max_shapes": (2, 4),
+    "data.augment.scale_range": ([0.85, 1.15], [0.7, 1.4]),
+    "data.augment.mosaic_probability": (0.0, 0.5),
+    "optimizer.name": ("adamw", "muon"),
+    "optimizer.learning_rate": (1.5e-3, 1.2e-3),
+    "optimizer.backbone_rate_factor": (0.5, 0.3),
+    "schedule.usual_steps": (700, 1000),
+}
+"""The same for `finetune`, which was a ResNet-18 that trained on whole images."""
 _FORMER_MIN_SCORE = 0.3
 _MISREAD_SELECTION, _PERMUTED_SELECTION = 0, 1
 """Both held out images at random. The first also read some labels wrongly."""
@@ -164,9 +180,8 @@ def with_former_defaults(config: Config, record: RunRecord) -> Config:
     if config.data.keep_empty_images:
         names.add("data.keep_empty_images")
     if config.init_head == PACKAGED:
-        names |= {
-            name for name, both in _BEFORE_THE_PACKAGED_HEAD.items() if (stored[name], values[name]) == both
-        }
+        changes = _BEFORE_THE_PACKAGED_HEAD if stored["data.canvas"] else _BEFORE_THE_FAST_MODEL
+        names |= {name for name, both in changes.items() if (stored[name], values[name]) == both}
     return with_fields(config, {name: stored[name] for name in names})
 
 

@@ -1,4 +1,4 @@
-"""Where the time of a full-size step and of a small one goes on a CPU, for docs/performance.md.
+"""Where the time of a full-size step goes on a CPU, for docs/performance.md.
 
 python -m benchmarks.step_profile
 """
@@ -18,7 +18,7 @@ from typing import NamedTuple  # noqa: E402
 import jax  # noqa: E402
 from flax import nnx  # noqa: E402
 
-from autoassign_jax import AutoAssign, Config, ModelConfig, build_model, load_config  # noqa: E402
+from autoassign_jax import AutoAssign, Config, ModelConfig  # noqa: E402
 from autoassign_jax.structures import Batch  # noqa: E402
 from autoassign_jax.training.compiled_step import preferred_plan  # noqa: E402
 from benchmarks import pages, synthetic, workload  # noqa: E402
@@ -74,16 +74,10 @@ def column(step: Profile, peak: float) -> dict[str, str]:
 
 
 def main() -> None:
-    full, small = AutoAssign(ModelConfig(), rngs=nnx.Rngs(0)), load_config("finetune")
-    classes = [f"class {n}" for n in range(workload.CLASSES)]
-    steps = {
-        "`autoassign_1x`, 2 x 800 x 1344": profile(full, Config(), workload.FULL_SIZE),
-        "`finetune`, 2 x 384 x 512": profile(build_model(small, classes), small, workload.FRAME),
-    }
-    peak = synthetic.peak_flops(3072, "float32") / 1e9
-    columns = [column(step, peak) for step in steps.values()]
-    rows = [(name, *(cells[name] for cells in columns)) for name in columns[0]]
-    pages.publish("performance.md", "profile", pages.markdown_table(("", *steps), rows))
+    step = profile(AutoAssign(ModelConfig(), rngs=nnx.Rngs(0)), Config(), workload.FULL_SIZE)
+    rows = column(step, synthetic.peak_flops(3072, "float32") / 1e9).items()
+    header = "", "`autoassign_1x`, 2 x 800 x 1344"
+    pages.publish("performance.md", "profile", pages.markdown_table(header, rows))
 
 
 if __name__ == "__main__":

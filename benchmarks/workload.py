@@ -4,7 +4,7 @@ import numpy as np
 
 HEIGHT, WIDTH, CLASSES, BATCH = 800, 1344, 80, 2
 STRIDES = (8, 16, 32, 64, 128)
-FULL_SIZE, FRAME = (HEIGHT, WIDTH), (384, 512)
+FULL_SIZE = HEIGHT, WIDTH
 TYPICAL_BOXES = 7
 """COCO's mean per image."""
 FIRST_RATE = 1e-5
@@ -14,10 +14,6 @@ FIRST_RATE = 1e-5
 def images(batch: int, shape: tuple[int, int] = FULL_SIZE) -> np.ndarray:
     """Noise, as (batch, height, width, 3) bytes."""
     return np.random.default_rng(0).integers(0, 256, (batch, *shape, 3), np.uint8)
-
-
-def frame() -> np.ndarray:
-    return images(1, FRAME)[0]
 
 
 def normalized_square() -> np.ndarray:

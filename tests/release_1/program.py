@@ -220,7 +220,9 @@ TRAIN = """train --config finetune --out flags --seed 1 --batch-size 2 --init-fr
 --schedule.warmup-start-factor 0.1 --schedule.decay drops --schedule.drops 0.5 0.9 --schedule.drop-factor 0.5
 --runtime.micro-batch-size 1 --runtime.no-remat --runtime.precision-fallback --runtime.log-every 1
 --runtime.evaluations 1 --runtime.checkpoint-minutes 5 --runtime.keep-checkpoints 2
---runtime.max-skipped-steps 3 --runtime.no-report --runtime.peer-timeout-seconds 30"""
+--runtime.max-skipped-steps 3 --runtime.no-report --runtime.peer-timeout-seconds 30
+--data.canvas None --data.augment.mosaic-probability 0 --data.augment.quarter-turn-probability 0
+--decode.voting-iou None --decode.tile None"""
 command(TRAIN)
 history = [json.loads(line) for line in Path("flags/metrics.jsonl").read_text().splitlines()]
 note("train with every flag", [[line[key] for key in keys] for line in history])
