@@ -34,6 +34,8 @@ from autoassign_jax.weights.head import PretrainedHead, needs_of, packaged_heads
 
 logger = logging.getLogger(__name__)
 
+_HEAD_SETTINGS = ("channels", "tower_depth", "norm", "norm_groups", "objectness", "center_prior")
+
 
 def build_model(config: Config, class_names: Sequence[str] | Dataset) -> AutoAssign:
     """The network with the weights that `train` would start from, for a training loop of your own.
@@ -78,7 +80,7 @@ def build_model(config: Config, class_names: Sequence[str] | Dataset) -> AutoAss
     if config.init_head is not None and config.init_from is None:
         _load_head(model, config.init_head, class_names)
     if config.teacher is not None and config.init_from is None:
-        _load_teachers_head(model, load_teacher(config, class_names), class_names)
+        _load_teachers_head(model, config, class_names)
     model.freeze_pretrained()
     return model
 
@@ -172,10 +174,17 @@ def _load_head(model: AutoAssign, source: str, class_names: Sequence[str]) -> No
     _load_trained(model, head.tensors_for(model), head.class_names, class_names)
 
 
-def _load_teachers_head(model: AutoAssign, teacher: Detector, class_names: Sequence[str]) -> None:
+def _load_teachers_head(model: AutoAssign, config: Config, class_names: Sequence[str]) -> None:
     """The pyramid stays the model's own, and learns to give the head what the teacher's gave it."""
+    teacher = load_teacher(config, class_names)
+    others = [x for x in _HEAD_SETTINGS if getattr(teacher.model.config, x) != getattr(model.config, x)]
+    if others:
+        note = f"The teacher's head does not fit this model, since they differ in their {' and '.join(others)}."
+        require(config.data.unlabelled, f"{note} Give this model the same, or give it --unlabelled to label.")
+        logger.info("%s It only labels images.", note)
+        return
     head = PretrainedHead.of(teacher.model, list(teacher.class_names))
-    tensors = {k: x for k, x in head.tensors_for(model).items() if k.startswith(("head.", "prior"))}
+    tensors = {name: x for name, x in head.tensors_for(model).items() if name.startswith(("head.", "prior"))}
     logger.info("The head starts from the teacher's.")
     _load_trained(model, tensors, head.class_names, class_names)
 

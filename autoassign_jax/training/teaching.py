@@ -108,11 +108,9 @@ class Unlabelled:
         logger.info(
             "%d model-labelled images with %d boxes join the training set. %d are left out as copies of "
             "labelled ones.",
-            *(
-                len(samples),
-                sum(len(sample.labels) for sample in samples),
-                len(labels["images"]) - len(samples),
-            ),
+            len(samples),
+            sum(len(sample.labels) for sample in samples),
+            len(labels["images"]) - len(samples),
         )
         data = self._data
         train = dataclasses.replace(data.train, samples=[*data.train, *samples])

@@ -66,6 +66,25 @@ def test_a_head_that_was_asked_for_and_does_not_fit_is_refused(pretrained, field
         build(["cat"], init_head=pretrained[1], **fields)
 
 
+def test_a_student_on_another_backbone_gets_the_teachers_head_and_keeps_its_own_pyramid(pretrained):
+    fields = {"model__backbone": aa.BackboneConfig(weights=GOLDEN / "tiny_pytorch.pth"), "init_head": None}
+    alone, taught = (tensors_of(build(["dog"], teacher=x, **fields)) for x in (None, pretrained[1]))
+    teachers = tensors_of(pretrained[0])
+    np.testing.assert_array_equal(taught["head.classes.kernel"], teachers["head.classes.kernel"][..., 1:])
+    for name in taught:
+        if "tower" in name or name.startswith(("neck.", "backbone.")):
+            np.testing.assert_array_equal(taught[name], (teachers if "tower" in name else alone)[name], name)
+
+
+@pytest.mark.parametrize(
+    ("classes", "fields", "message"),
+    [(["dog"], {"model__channels": 16}, "differ in their channels"), (["dog", "eel"], {}, "classes 'eel'")],
+)
+def test_a_teacher_that_has_nothing_right_to_teach_is_refused(pretrained, classes, fields, message):
+    with pytest.raises(aa.InputError, match=message):
+        build(classes, teacher=pretrained[1], **fields)
+
+
 def test_a_backbone_without_a_packaged_head_starts_at_random_and_says_so(caplog):
     caplog.set_level("INFO", "autoassign_jax")
     np.testing.assert_equal(tensors_of(build(["cat"])), tensors_of(build(["cat"], init_head=None)))
