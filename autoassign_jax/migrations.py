@@ -71,7 +71,7 @@ BEFORE_THEY_EXISTED = {
     "data.augment.mosaic_probability": 0.0,
     "data.augment.mosaic_until": 0.85,
     "optimizer.build": None,
-    "schedule.usual_steps": 700,
+    "schedule.usual_steps": 600,
 }
 """For each field that a stored config may lack, the value that gives its behaviour. Defaults may change."""
 _BEFORE_THE_PACKAGED_HEAD = {
@@ -80,9 +80,11 @@ _BEFORE_THE_PACKAGED_HEAD = {
     "model.norm_groups": (16, 32),
     "model.point_offset": (0.0, 0.5),
     "model.backbone.frozen_stages": (1, 2),
+    "decode.score_threshold": (0.05, 0.01),
+    "decode.threshold_on": ("class", "score"),
+    "decode.iou_threshold": (0.6, 0.5),
     "decode.voting_iou": (None, 0.7),
-    "data.cached_side": (640, 512),
-    "optimizer.learning_rate": (2.5e-3, 1.2e-3),
+    "data.cached_side": (640, 384),
     "schedule.warmup_steps": (50, 20),
 }
 """The former and the present value of each field that `finetune_auto` has changed."""
@@ -92,14 +94,13 @@ _BEFORE_THE_FAST_MODEL = _BEFORE_THE_PACKAGED_HEAD | {
     "model.backbone.depth": (18, None),
     "model.initial_distance": (4.0, 2.0),
     "loss.force_topk": (False, True),
-    "decode.iou_threshold": (0.65, 0.6),
+    "decode.iou_threshold": (0.65, 0.5),
     "data.max_shapes": (2, 4),
     "data.augment.scale_range": ([0.85, 1.15], [0.7, 1.4]),
     "data.augment.mosaic_probability": (0.0, 0.5),
     "optimizer.name": ("adamw", "muon"),
-    "optimizer.learning_rate": (1.5e-3, 1.2e-3),
     "optimizer.backbone_rate_factor": (0.5, 0.3),
-    "schedule.usual_steps": (700, 1000),
+    "schedule.usual_steps": (600, 1000),
 }
 """The same for `finetune`, which was a ResNet-18 that trained on whole images."""
 _FORMER_MIN_SCORE = 0.3

@@ -81,4 +81,6 @@ if __name__ == "__main__":
             )
             for (model, runtime, detector, file), each in zip(ways, times, strict=True)
         ]
-    pages.publish("deployment.md", "deployment", f"On {pages.machine()}:\n\n{pages.markdown_table(HEADER, rows)}")
+    pages.publish(
+        "deployment.md", "deployment", f"On {pages.machine()}:\n\n{pages.markdown_table(HEADER, rows)}"
+    )

@@ -36,12 +36,20 @@ def get_config() -> Config:
             initial_distance=2.0,
         ),
         loss=LossConfig(force_topk=True),
-        decode=DecodeConfig(voting_iou=0.7, tile=AUTO, max_detections=AUTO, candidates_per_level=AUTO),
+        decode=DecodeConfig(
+            score_threshold=0.01,
+            threshold_on="score",
+            iou_threshold=0.5,
+            voting_iou=0.7,
+            tile=AUTO,
+            max_detections=AUTO,
+            candidates_per_level=AUTO,
+        ),
         data=DataConfig(
             default="none",
             canvas=AUTO,
             cached_views=AUTO,
-            cached_side=512,
+            cached_side=384,
             resize=ResizeConfig(short_side=AUTO, long_side=AUTO),
             augment=AugmentConfig(
                 vertical_flip_probability=AUTO,
@@ -54,7 +62,7 @@ def get_config() -> Config:
             ),
         ),
         optimizer=OptimizerConfig(
-            name="muon", learning_rate=1.2e-3, weight_decay=0.05, clip_norm=10.0, average_decay=0.995
+            name="muon", learning_rate=AUTO, weight_decay=0.05, clip_norm=10.0, average_decay=0.995
         ),
         schedule=ScheduleConfig(epochs=AUTO, warmup_steps=20, decay="cosine"),
         runtime=RuntimeConfig(evaluations=AUTO, checkpoint_minutes=2, log_every=5),

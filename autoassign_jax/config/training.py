@@ -41,7 +41,8 @@ class OptimizerConfig(Validated):
             for the rest.
         build: A function that returns any optax transformation, such as `optax.lion`. It gets each step's
             `learning_rate`, and replaces `name`, `momentum`, `beta2` and `weight_decay`.
-        learning_rate: The peak learning rate, which the schedule warms up to and decays from.
+        learning_rate: The peak learning rate, which the schedule warms up to and decays from. "auto" suits
+            Muon, and is higher for a short run.
         backbone_rate_factor: The backbone learns at this multiple of the learning rate.
         momentum: SGD's momentum, or AdamW's beta 1.
         beta2: AdamW's beta 2.
@@ -59,7 +60,7 @@ class OptimizerConfig(Validated):
 
     name: Literal["sgd", "adamw", "muon"] = "sgd"
     build: Callable[..., Any] | None = None
-    learning_rate: float = positive(0.01)
+    learning_rate: OrAuto[float] = positive(0.01)
     backbone_rate_factor: float = at_least(1.0, 0)
     momentum: float = such_that(0.9, lambda value: 0 <= value < 1, "at least 0 and less than 1")
     beta2: float = such_that(0.999, lambda value: 0 <= value < 1, "at least 0 and less than 1")
@@ -95,7 +96,7 @@ class ScheduleConfig(Validated):
 
     epochs: OrAuto[int] = positive(12)
     steps: OrAuto[int | None] = positive(None)
-    usual_steps: int = positive(700)
+    usual_steps: int = positive(600)
     min_steps: int = positive(1)
     max_steps: int | None = positive(None)
     warmup_steps: int = at_least(1000, 0)

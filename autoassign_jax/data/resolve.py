@@ -45,15 +45,20 @@ TOKEN_PIXELS = 16 * 16
 DETECTIONS_PER_OBJECT, CANDIDATES_PER_DETECTION = 1.5, 5
 USUAL_SET_TOKENS = (100_000, 300_000)
 """A set of so many tokens gets `schedule.usual_steps`. A larger set gets more, and a smaller one fewer."""
-LARGE_SET_POWER, SMALL_SET_POWER = 0.5, 0.35
+LARGE_SET_POWER, SMALL_SET_POWER = 0.5, 0.45
 """Beyond those sizes, the steps follow these powers of the size."""
 SECOND_ROUND = 0.5
 """The share of those steps that a run gets which starts from a trained detector."""
 ACCELERATOR_STEPS = 2
 """On a GPU or TPU, a run gets so many times the steps."""
 MIN_STEPS, STEP_MULTIPLE = 100, 20
-VIEW_TOKENS_PER_CROP, MAX_VIEWS = 170, 16
+RATES = (1.2e-3, 2.5e-3)
+"""Muon's learning rate for a run of the usual length or more, and the most that a shorter one gets."""
+VIEW_TOKENS_PER_CROP = 110
 """So many tokens get their features computed for each crop that the run trains on."""
+CROPS_PER_VIEW, MAX_VIEWS = 45, 16
+"""A few photos do not use that up: a run gets at most one copy of each for so many crops."""
+STEPS_PER_EVALUATION = 40
 EVALUATIONS, EVALUATION_SHARE = 4, 0.25
 """A run evaluates less often if that would compute features anew for over this share of its own tokens."""
 TILE_OVERHEAD = 2.0
@@ -119,7 +124,7 @@ def resolve_for(config: Config, dataset: Dataset) -> Config:
     if has_targets(train):  # the checks refuse any other set, and say why
         profile = _Profile.of(train)
         steps = functools.partial(_steps, is_accelerated=is_accelerated)
-        for rule in (_tiles, _size, _crop, _strides, _detections, steps):
+        for rule in (_tiles, _size, _crop, _strides, _detections, steps, _rate):
             for choice in rule(resolved, profile):
                 apply(choice)
         for choice in (*_points_for_tiny_boxes(resolved, train, undecided), *_mirrors(train, undecided)):
@@ -156,8 +161,7 @@ class _Work(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, train: Dataset, token_bytes: int) -> Self:
-        schedule, steps_per_epoch = config.schedule, math.ceil(len(train) / config.batch_size)
-        steps = schedule.steps or schedule.within_limits(schedule.epochs * steps_per_epoch)
+        steps = _length(config, len(train))
         side = canvas_side(config.data, config.decode.tile) or config.data.resize.long_side
         seen, longest = _seen_sizes(config, train), max(side, config.data.cached_side)
         zooms = np.geomspace(*config.data.augment.scale_range, 9)
@@ -168,7 +172,8 @@ class _Work(NamedTuple):
 
 def _views(work: _Work) -> _Choice:
     wanted = round(VIEW_TOKENS_PER_CROP * work.crops / work.view_tokens)
-    views = min(max(wanted, 1), MAX_VIEWS, int(CACHE_FILL * work.room_tokens / work.view_tokens))
+    wanted = max(min(wanted, work.crops // CROPS_PER_VIEW, MAX_VIEWS), 1)
+    views = min(wanted, int(CACHE_FILL * work.room_tokens / work.view_tokens))
     gib = work.view_tokens * work.token_bytes / 2**30
     kept = f"The frozen backbone keeps its features for so many copies of each image: {views * gib:.1f} GiB."
     too_large = f"The features would take {gib:.1f} GiB, too much for --data.cache-gib, so none are kept."
@@ -182,6 +187,7 @@ def _evaluations(config: Config, val: Dataset, work: _Work, views: int) -> _Choi
     anew = tokens - max(work.room_tokens - cached, 0) if views else tokens
     trained = cached or work.crops * work.crop_tokens
     count = min(EVALUATIONS, 1 + int(EVALUATION_SHARE * trained / anew)) if anew > 0 else EVALUATIONS
+    count = min(count, max(work.crops // config.batch_size // STEPS_PER_EVALUATION, 1))
     reason = "They give the report its AP curve." if count == EVALUATIONS else "More would take long."
     return _Choice({_EVALUATIONS: count}, reason)
 
@@ -303,6 +309,18 @@ def _steps(config: Config, profile: _Profile, *, is_accelerated: bool) -> Iterat
     side = canvas_side(config.data, config.decode.tile) or config.data.resize.long_side
     epochs = steps * config.batch_size * side**2 / pixels
     yield _Choice({"schedule.steps": steps}, f"That is about {epochs:.1f} epochs.")
+
+
+def _rate(config: Config, profile: _Profile) -> Iterator[_Choice]:
+    shorter = config.schedule.usual_steps / _length(config, len(profile.image_sizes))
+    rate = float(f"{np.clip(RATES[0] * math.sqrt(shorter), *RATES):.2g}")
+    rate = RATES[0] if config.init_from else RATES[1] if config.init_head is None else rate
+    yield _Choice({"optimizer.learning_rate": rate}, "A short run, or a random head, needs larger updates.")
+
+
+def _length(config: Config, images: int) -> int:
+    schedule, steps_per_epoch = config.schedule, math.ceil(images / config.batch_size)
+    return schedule.steps or schedule.within_limits(schedule.epochs * steps_per_epoch)
 
 
 def _points_for_tiny_boxes(config: Config, train: Dataset, undecided: set[str]) -> Iterator[_Choice]:

@@ -179,7 +179,9 @@ def _load_teachers_head(model: AutoAssign, config: Config, class_names: Sequence
     teacher = load_teacher(config, class_names)
     others = [x for x in _HEAD_SETTINGS if getattr(teacher.model.config, x) != getattr(model.config, x)]
     if others:
-        note = f"The teacher's head does not fit this model, since they differ in their {' and '.join(others)}."
+        note = (
+            f"The teacher's head does not fit this model, since they differ in their {' and '.join(others)}."
+        )
         require(config.data.unlabelled, f"{note} Give this model the same, or give it --unlabelled to label.")
         logger.info("%s It only labels images.", note)
         return

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.slow
 
 RECIPE = {"strides": (8, 16, 32), "norm": "layer", "point_offset": 0.5, "convolution": "xla"}
 NETWORKS = {
-    "mobilenet": RECIPE | {"backbone": aa.BackboneConfig(weights=None, family="mobilenet"), "head_init_std": 0.3},
+    "mobilenet": RECIPE
+    | {"backbone": aa.BackboneConfig(weights=None, family="mobilenet"), "head_init_std": 0.3},
     "dinov2": RECIPE | {"backbone.vit": aa.ViTConfig(blocks=2, width=64)},
 }
 IMAGE = aa.generate_scenes(1, seed=3, size=64)[0].image

@@ -62,7 +62,10 @@ def test_a_copy_of_a_labelled_image_is_left_out():
 
 def test_a_limit_is_spread_over_the_whole_video():
     encode("clip.mkv", SCENES, **LOSSLESS)
-    assert [x.name for x in added("clip.mkv", **{"data.max_unlabelled": 2})] == ["1/clip.mkv#0", "1/clip.mkv#2"]
+    assert [x.name for x in added("clip.mkv", **{"data.max_unlabelled": 2})] == [
+        "1/clip.mkv#0",
+        "1/clip.mkv#2",
+    ]
 
 
 def test_a_run_resumes_with_its_stored_labels_after_its_photos_have_moved(monkeypatch):
