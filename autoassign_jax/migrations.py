@@ -71,7 +71,7 @@ BEFORE_THEY_EXISTED = {
     "data.augment.mosaic_probability": 0.0,
     "data.augment.mosaic_until": 0.85,
     "optimizer.build": None,
-    "schedule.usual_steps": 600,
+    "schedule.usual_steps": 540,
 }
 """For each field that a stored config may lack, the value that gives its behaviour. Defaults may change."""
 _BEFORE_THE_PACKAGED_HEAD = {
@@ -100,7 +100,7 @@ _BEFORE_THE_FAST_MODEL = _BEFORE_THE_PACKAGED_HEAD | {
     "data.augment.mosaic_probability": (0.0, 0.5),
     "optimizer.name": ("adamw", "muon"),
     "optimizer.backbone_rate_factor": (0.5, 0.3),
-    "schedule.usual_steps": (600, 1000),
+    "schedule.usual_steps": (540, 1000),
 }
 """The same for `finetune`, which was a ResNet-18 that trained on whole images."""
 _FORMER_MIN_SCORE = 0.3

@@ -2,7 +2,7 @@
 
 python -m benchmarks.finetune --data path/to/sets --work path/to/runs [ROW ...]
 
-All rows take over an hour on two cores. Name some to run only those: the table keeps its other rows.
+All rows take about an hour on two cores. Name some to run only those: the table keeps its other rows.
 """
 
 import argparse
@@ -35,7 +35,7 @@ ROWS = {
     "seed-1": Row("aquarium", "--seed 1"),
     "seed-2": Row("aquarium", "--seed 2"),
     "no-head": Row("aquarium", "--init-head None"),
-    "longer": Row("aquarium", "--steps 2800"),
+    "longer": Row("aquarium", "--steps 2160"),
 }
 
 

@@ -6,12 +6,10 @@ import gc
 import os
 import shutil
 import signal
-import sys
 import tempfile
 from pathlib import Path
 
 os.environ["NO_GCE_CHECK"] = "true"
-sys.modules["openvino_telemetry"] = None  # or importing OpenVINO reports to its makers
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # one for all workers, and the processes that they start
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)

@@ -36,7 +36,7 @@ class Arguments(ModelFlags):
     """
 
     models: Annotated[tyro.conf.Positional[list[Path]], tyro.conf.arg(metavar="MODEL...")]
-    """A run folder, a saved model, an .onnx file, an mmdetection .pth, a hub name, coco, or results as .json."""
+    """A run folder, a saved model, an .onnx or .pth file, a hub name, coco, or COCO results as .json."""
     data: Annotated[Path, tyro.conf.arg(metavar="PATH")]
     """A TFDS directory, a data set's folder or its annotation file."""
     split: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None

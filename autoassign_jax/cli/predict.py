@@ -23,7 +23,7 @@ class Arguments(ModelFlags):
     """
 
     model: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="MODEL")]
-    """A run folder, a saved model, an exported .onnx file, an mmdetection .pth, a Hugging Face hub name, or coco."""
+    """A run folder, a saved model, an exported .onnx file, an mmdetection .pth, a hub name, or coco."""
     images: Annotated[tyro.conf.Positional[list[str]], tyro.conf.arg(metavar="FILES...")]
     """Images, videos, folders (with their subfolders), patterns such as 'photos/*.jpg', the addresses of
     streams, or the numbers of cameras."""

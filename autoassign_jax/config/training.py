@@ -96,7 +96,7 @@ class ScheduleConfig(Validated):
 
     epochs: OrAuto[int] = positive(12)
     steps: OrAuto[int | None] = positive(None)
-    usual_steps: int = positive(600)
+    usual_steps: int = positive(540)
     min_steps: int = positive(1)
     max_steps: int | None = positive(None)
     warmup_steps: int = at_least(1000, 0)
@@ -134,7 +134,7 @@ class RuntimeConfig(Validated):
         log_every: The steps between lines of metrics.jsonl. None is 1 in a run of up to 2,000 steps, and
             otherwise 50.
         evaluations: The number of evaluations, evenly spaced, with the last at the end. Without cached
-            features there is at most one per epoch. "auto" makes it 4, or fewer where they would take long.
+            features there is at most one per epoch. "auto" makes it 3, or fewer where they would take long.
         checkpoint_minutes: The time between checkpoints, besides those at each evaluation.
         keep_checkpoints: How many of the latest checkpoints are kept, besides the best. At least 2.
         max_skipped_steps: So many steps in a row with a non-finite loss or gradient stop the run.

@@ -54,12 +54,12 @@ ACCELERATOR_STEPS = 2
 MIN_STEPS, STEP_MULTIPLE = 100, 20
 RATES = (1.2e-3, 2.5e-3)
 """Muon's learning rate for a run of the usual length or more, and the most that a shorter one gets."""
-VIEW_TOKENS_PER_CROP = 110
+VIEW_TOKENS_PER_CROP = 120
 """So many tokens get their features computed for each crop that the run trains on."""
 CROPS_PER_VIEW, MAX_VIEWS = 45, 16
 """A few photos do not use that up: a run gets at most one copy of each for so many crops."""
 STEPS_PER_EVALUATION = 40
-EVALUATIONS, EVALUATION_SHARE = 4, 0.25
+EVALUATIONS, EVALUATION_SHARE = 3, 0.25
 """A run evaluates less often if that would compute features anew for over this share of its own tokens."""
 TILE_OVERHEAD = 2.0
 """Tiles overlap, and the image is also seen whole, so prediction takes about so many times its tokens."""

@@ -88,7 +88,7 @@ def finished(proto: onnx.ModelProto, metadata: dict[str, Any], *, takes_any_batc
 
 
 def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With constants folded and transposes cancelled. At this level, every operator is one of the standard."""
+    """With constants folded and transposes cancelled. At this level, every operator is a standard one."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.log_severity_level = _ERRORS

@@ -127,5 +127,6 @@ def _open(file: Path) -> Any:
         return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors have no common class
         raise InputError(
-            f"Cannot load {file}: it is damaged, or no ONNX file. Copy or export it again. onnxruntime says: {error}"
+            f"Cannot load {file}: it is damaged, or no ONNX file. Copy or export it again. "
+            f"onnxruntime says: {error}"
         ) from None

@@ -151,7 +151,9 @@ class Monitor:
         speed = statistics.median_high(self._recent_speeds)
         text = f"{_losses(line)}, {speed:.3g} images/s"
         self._update_bar(completed=step, description=text)
-        if step == total or self._clock() - self._printed_at >= SECONDS_BETWEEN_LINES:
+        if step < total and len(self._recent_speeds) == 1:  # the first step is too slow to judge by
+            _print_progress(f"Step {step}/{total}: {_losses(line)}")
+        elif step == total or self._clock() - self._printed_at >= SECONDS_BETWEEN_LINES:
             _print_progress(f"Step {step}/{total}: {text}", (total - step) * self._plan.batch_size / speed)
             self._printed_at = self._clock()
 
@@ -172,12 +174,12 @@ def watch_features(
                 printed_at, done_then = clock(), done
 
 
-def _print_progress(text: str, seconds_left: float) -> None:
+def _print_progress(text: str, seconds_left: float | None = None) -> None:
     """A line in place of the bar, where there is no terminal."""
     if is_leader() and not has_terminal():
         with contextlib.suppress(OSError):  # Ctrl-C ends a `| tee` too, and the run has yet to save
-            left = datetime.timedelta(seconds=round(seconds_left))
-            print(f"{text}, {left} left", file=sys.stderr, flush=True)
+            left = "" if seconds_left is None else f", {datetime.timedelta(seconds=round(seconds_left))} left"
+            print(text + left, file=sys.stderr, flush=True)
 
 
 def _losses(line: Line) -> str:

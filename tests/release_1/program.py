@@ -222,7 +222,7 @@ TRAIN = """train --config finetune --out flags --seed 1 --batch-size 2 --init-fr
 --runtime.evaluations 1 --runtime.checkpoint-minutes 5 --runtime.keep-checkpoints 2
 --runtime.max-skipped-steps 3 --runtime.no-report --runtime.peer-timeout-seconds 30
 --data.canvas None --data.augment.mosaic-probability 0 --data.augment.quarter-turn-probability 0
---decode.voting-iou None --decode.tile None"""
+--decode.threshold-on class --decode.voting-iou None --decode.tile None"""
 command(TRAIN)
 history = [json.loads(line) for line in Path("flags/metrics.jsonl").read_text().splitlines()]
 note("train with every flag", [[line[key] for key in keys] for line in history])
