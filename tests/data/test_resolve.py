@@ -63,6 +63,21 @@ def test_a_few_photos_and_a_second_round_get_fewer_steps():
     assert few < usual / 2 and again == pytest.approx(usual / 2, abs=20)
 
 
+@pytest.mark.parametrize(
+    ("fields", "rate"),
+    [
+        ({"schedule.steps": 5400}, 1.2e-3),
+        ({"schedule.steps": 240}, 1.8e-3),
+        ({"schedule.steps": 20}, 2.5e-3),
+        ({"schedule.steps": 20, "init_from": "earlier"}, 1.2e-3),
+        ({"schedule.steps": 5400, "init_head": None}, 2.5e-3),
+        ({"optimizer.learning_rate": 0.01}, 0.01),
+    ],
+)
+def test_a_short_run_and_a_random_head_get_a_higher_learning_rate(fields, rate):
+    assert fitted(data(), with_fields(AUTO, fields)).optimizer.learning_rate == rate
+
+
 def test_a_gpu_gets_a_larger_batch_and_a_longer_run(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     on_cpu = fitted(data(count=200))
@@ -75,7 +90,7 @@ def test_a_gpu_gets_a_larger_batch_and_a_longer_run(monkeypatch):
 
 
 def test_a_validation_set_whose_features_cannot_be_kept_is_evaluated_less_often():
-    assert [fitted(data(), val=data(count=count)).runtime.evaluations for count in (100, 10_000)] == [4, 1]
+    assert [fitted(data(), val=data(count=count)).runtime.evaluations for count in (100, 10_000)] == [3, 1]
 
 
 @pytest.mark.parametrize("width", [384, 768, 1536])
@@ -84,7 +99,7 @@ def test_the_views_fill_the_cache_without_overflowing_it_for_a_backbone_of_any_w
     config = fitted(
         dataset, with_fields(AUTO, {"data.cache_gib": 0.3, "data.workers": 0, "schedule.steps": 2000}), width
     )
-    assert config.data.cached_views == pytest.approx(0.3 * 2**30 / 20 / (28 * 21 * 6 * width), rel=0.35)
+    assert config.data.cached_views == pytest.approx(0.3 * 2**30 / 20 / (24 * 21 * 6 * width), rel=0.35)
 
     class Zeros:
         batch_size, replaces_pixels = 1, True
@@ -186,7 +201,7 @@ def with_frozen_resnet(out):
 
 @pytest.mark.slow
 def test_evaluations_on_kept_features_give_the_ap_of_the_saved_model(tmp_path):
-    config = with_fields(with_frozen_resnet(tmp_path), {"schedule.steps": 60, "runtime.evaluations": "auto"})
+    config = with_fields(with_frozen_resnet(tmp_path), {"schedule.steps": 120, "runtime.evaluations": "auto"})
     aps, val = [], SCENES[8:]
     aa.train(config, train_data=SCENES[:8], val_data=val, callbacks=[lambda _, x: aps.append(x.get("AP"))])
     aps = [ap for ap in aps if ap is not None]

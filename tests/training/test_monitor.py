@@ -38,7 +38,8 @@ def watch(seconds, *, wait=0.0, is_idle=True):
 
 def test_the_time_left_leaves_out_steps_that_waited_for_the_compiler(capsys):
     watch([80, 400, 20, 20])
-    assert capsys.readouterr().err.endswith("Step 4/100: loss 1.000, 0.1 images/s, 0:32:00 left\n")
+    first, *_, last = capsys.readouterr().err.splitlines()
+    assert (first, last) == ("Step 1/100: loss 1.000", "Step 4/100: loss 1.000, 0.1 images/s, 0:32:00 left")
 
 
 def test_the_time_left_for_the_features_follows_the_latest_stretch(capsys):
