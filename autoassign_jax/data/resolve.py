@@ -49,8 +49,9 @@ LARGE_SET_POWER, SMALL_SET_POWER = 0.5, 0.45
 """Beyond those sizes, the steps follow these powers of the size."""
 SECOND_ROUND = 0.5
 """The share of those steps that a run gets which starts from a trained detector."""
-ACCELERATOR_STEPS = 2
-"""On a GPU or TPU, a run gets so many times the steps."""
+ACCELERATOR_STEPS, TILED_STEPS = 2, 2
+"""A run on a GPU or TPU gets so many times the steps. So does one on tiles, whose tiny objects are unlike
+those that the head was pretrained on."""
 MIN_STEPS, STEP_MULTIPLE = 100, 20
 RATES = (1.2e-3, 2.5e-3)
 """Muon's learning rate for a run of the usual length or more, and the most that a shorter one gets."""
@@ -59,6 +60,8 @@ VIEW_TOKENS_PER_CROP = 120
 CROPS_PER_VIEW, MAX_VIEWS = 45, 16
 """A few photos do not use that up: a run gets at most one copy of each for so many crops."""
 STEPS_PER_EVALUATION = 40
+TILED_EVALUATIONS = 2
+"""Searching and joining tiles takes long, even on kept features."""
 EVALUATIONS, EVALUATION_SHARE = 3, 0.25
 """A run evaluates less often if that would compute features anew for over this share of its own tokens."""
 TILE_OVERHEAD = 2.0
@@ -188,6 +191,7 @@ def _evaluations(config: Config, val: Dataset, work: _Work, views: int) -> _Choi
     trained = cached or work.crops * work.crop_tokens
     count = min(EVALUATIONS, 1 + int(EVALUATION_SHARE * trained / anew)) if anew > 0 else EVALUATIONS
     count = min(count, max(work.crops // config.batch_size // STEPS_PER_EVALUATION, 1))
+    count = min(count, TILED_EVALUATIONS) if config.decode.tile else count
     reason = "They give the report its AP curve." if count == EVALUATIONS else "More would take long."
     return _Choice({_EVALUATIONS: count}, reason)
 
@@ -305,6 +309,7 @@ def _steps(config: Config, profile: _Profile, *, is_accelerated: bool) -> Iterat
     few, many = (pixels / TOKEN_PIXELS / tokens for tokens in USUAL_SET_TOKENS)
     steps = config.schedule.usual_steps * min(few, 1) ** SMALL_SET_POWER * max(many, 1) ** LARGE_SET_POWER
     steps *= (SECOND_ROUND if config.init_from else 1) * (ACCELERATOR_STEPS if is_accelerated else 1)
+    steps *= TILED_STEPS if config.decode.tile else 1
     steps = config.schedule.within_limits(max(STEP_MULTIPLE * round(steps / STEP_MULTIPLE), MIN_STEPS))
     side = canvas_side(config.data, config.decode.tile) or config.data.resize.long_side
     epochs = steps * config.batch_size * side**2 / pixels
@@ -312,10 +317,15 @@ def _steps(config: Config, profile: _Profile, *, is_accelerated: bool) -> Iterat
 
 
 def _rate(config: Config, profile: _Profile) -> Iterator[_Choice]:
-    shorter = config.schedule.usual_steps / _length(config, len(profile.image_sizes))
-    rate = float(f"{np.clip(RATES[0] * math.sqrt(shorter), *RATES):.2g}")
-    rate = RATES[0] if config.init_from else RATES[1] if config.init_head is None else rate
-    yield _Choice({"optimizer.learning_rate": rate}, "A short run, or a random head, needs larger updates.")
+    if config.init_from:
+        rate, reason = RATES[0], "A trained detector needs only small updates."
+    elif config.decode.tile or config.init_head is None:
+        rate, reason = RATES[1], "The head has much to learn."
+    else:
+        shorter = config.schedule.usual_steps / _length(config, len(profile.image_sizes))
+        rate = float(f"{np.clip(RATES[0] * math.sqrt(shorter), *RATES):.2g}")
+        reason = "It suits a pretrained head, in a run of this length."
+    yield _Choice({"optimizer.learning_rate": rate}, reason)
 
 
 def _length(config: Config, images: int) -> int:

@@ -71,6 +71,7 @@ def test_a_few_photos_and_a_second_round_get_fewer_steps():
         ({"schedule.steps": 20}, 2.5e-3),
         ({"schedule.steps": 20, "init_from": "earlier"}, 1.2e-3),
         ({"schedule.steps": 5400, "init_head": None}, 2.5e-3),
+        ({"schedule.steps": 5400, "decode.tile": 320}, 2.5e-3),
         ({"optimizer.learning_rate": 0.01}, 0.01),
     ],
 )
