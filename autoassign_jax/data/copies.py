@@ -230,13 +230,12 @@ class NewScenes:
     """Tells which frames of a video are not nearly identical to the last that it called new."""
 
     def __init__(self) -> None:
-        self._last: np.ndarray | None = None
+        self._last: np.ndarray = np.zeros(0)
 
     def is_new(self, frame: UInt8[np.ndarray, "height width 3"]) -> bool:
         height, width = (min(SCENE_SIDE, max(1, side // 4)) for side in frame.shape[:2])
         cells = cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
-        is_alike = self._last is not None and self._last.shape == cells.shape
-        if is_alike and cv2.absdiff(cells, self._last).max() <= SCENE_CHANGE:
+        if self._last.shape == cells.shape and cv2.absdiff(cells, self._last).max() <= SCENE_CHANGE:
             return False
         self._last = cells
         return True

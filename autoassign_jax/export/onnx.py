@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jax2onnx
-import numpy as np
 import onnx
 import onnx_ir
 import onnxruntime
@@ -24,7 +23,7 @@ from onnx_ir.passes import common
 from autoassign_jax.config.method import DecodeConfig
 from autoassign_jax.errors import InputError
 from autoassign_jax.export import operators
-from autoassign_jax.inference.onnx import INPUT_NAMES
+from autoassign_jax.inference.onnx import INPUT_NAMES, feed_of
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.decode import decode_image
 from autoassign_jax.structures import Detections
@@ -69,21 +68,17 @@ def finished(proto: onnx.ModelProto, metadata: dict[str, Any], *, takes_any_batc
     """The file's bytes, once they have run in onnxruntime. For any batch, the graph must take one image."""
     with _explained():
         model = onnx_ir.from_proto(proto)
-        inputs = {value.name: (value.shape.numpy(), value.dtype.numpy()) for value in model.graph.inputs}
-        common.ClearMetadataAndDocStringPass()(
-            model
-        )  # the converter can put tracebacks there, with local paths
+        # The converter can put tracebacks there, with local paths.
+        common.ClearMetadataAndDocStringPass()(model)
         common.RemoveUnusedOpsetsPass()(model)
         if takes_any_batch:
             model.graph = _for_any_batch(model.graph)
         model.metadata_props.clear()
         model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
         data = onnx_ir.to_proto(model).SerializeToString()
-        blanks = {
-            name: np.zeros((_TRIAL_BATCH, *shape[1:]) if takes_any_batch else shape, dtype)
-            for name, (shape, dtype) in inputs.items()
-        }
-        onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"]).run(None, blanks)
+        session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+        batch, height, width, _ = session.get_inputs()[0].shape
+        session.run(None, feed_of([], (height, width), _TRIAL_BATCH if takes_any_batch else batch))
     return data
 
 

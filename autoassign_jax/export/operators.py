@@ -65,7 +65,7 @@ def _windowed(
 class _Layer(nnx.Module):
     """Calls `function(*inputs, *weights)`."""
 
-    def __init__(self, function: Callable[..., Array], *weights: ArrayLike) -> None:
+    def __init__(self, function: Callable[..., Array], *weights: Any) -> None:
         self.function, self.weights = function, nnx.List([Frozen(np.asarray(x, np.float32)) for x in weights])
 
     def __call__(self, *inputs: Any) -> Array:
@@ -155,7 +155,7 @@ def nms(
         def constant(value: Any) -> Any:
             return context.builder.add_initializer_from_array(context.fresh_name("nms"), np.asarray(value))
 
-        limits = np.int64([max_kept]), np.float32([iou_threshold]), np.float32([-0.5])
+        limits = np.array([max_kept], np.int64), *np.array([[iou_threshold], [0]], np.float32)
         kept = node("NonMaxSuppression", boxes, scores, *map(constant, limits))
         # No runtime is sure to cope with an empty list, so one place beyond the candidates is added.
         places = node(

@@ -61,7 +61,7 @@ def open_container(source: str) -> tuple[InputContainer, VideoStream]:
 def is_endless(container: InputContainer, stream: VideoStream) -> bool:
     """Whether nothing tells of an end, as a file's size, its number of frames or its duration does."""
     kind = container.format.name.partition(",")[0]
-    has_size = kind not in _PLAYLISTS and container.size > 0
+    has_size = kind not in _PLAYLISTS and (container.size or 0) > 0
     has_duration = kind != "mov" and container.duration  # that of a live MP4 is its first fragment's
     return not (stream.frames or has_size or has_duration)
 

@@ -7,7 +7,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from fractions import Fraction
 from typing import Generic, NamedTuple, TypeVar
 
@@ -81,7 +81,7 @@ class Camera:
             "and that this one is allowed to. The first camera is 0.",
         )
 
-    def __iter__(self) -> Iterator[tuple[Pixels, FrameInfo]]:
+    def __iter__(self) -> Generator[tuple[Pixels, FrameInfo], None, None]:
         with contextlib.closing(newest(self._frames())) as frames:
             for bgr, info in frames:
                 yield cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), info

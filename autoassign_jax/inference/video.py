@@ -55,7 +55,7 @@ class Video:
         self.length = math.ceil(self._stream.frames / every) or None
         self.is_live = is_address(source) and is_endless(self._container, self._stream)
 
-    def __iter__(self) -> Iterator[tuple[Pixels, FrameInfo]]:
+    def __iter__(self) -> Generator[tuple[Pixels, FrameInfo], None, None]:
         """The frames, deinterlaced, in RGB and upright. Damage is logged and passed over."""
         reformatter = VideoReformatter()
         with contextlib.closing(newest(self._wanted()) if self.is_live else self._wanted()) as frames:

@@ -28,8 +28,8 @@ def largest(
         rows = jnp.sort(jax.lax.top_k(table.max(axis=1), count)[1])
         table = table[rows]
     values, places = jax.lax.top_k(table.reshape(-1), min(count, table.size))
-    row, column = jnp.divmod(places, columns)
-    return values, row if rows is None else rows[row], column
+    row = jax.lax.div(places, jnp.array(columns, places.dtype))  # OpenCV cannot run an exported `//`
+    return values, row if rows is None else rows[row], places - row * columns
 
 
 def nms(

@@ -164,10 +164,10 @@ def _check_settings(store: RunStore, record: RunRecord, config: Config, *, may_b
     """Whether `config` is the finished run with another length. Any other setting must be the run's."""
     differences = record.differences(config)
     is_longer = may_be_longer and record.is_finished and any(name in LENGTH for name in differences)
-    allowed = DATA_PLACES + LENGTH if is_longer else DATA_PLACES
     stored, asked = record.fields, dict(flatten(to_record(config)))
     # A teacher and its images may move, but not come or go.
-    allowed = tuple(x for x in allowed if x not in TEACHING or bool(stored[x]) == bool(asked[x]))
+    allowed = [x for x in DATA_PLACES if x not in TEACHING or bool(stored[x]) == bool(asked[x])]
+    allowed += LENGTH if is_longer else ()
     refused = [line for name, line in differences.items() if name not in allowed]
     if refused:
         raise _another_run(store, record, refused)

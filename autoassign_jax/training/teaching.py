@@ -146,7 +146,8 @@ def load_teacher(config: Config, class_names: Sequence[str]) -> Detector:
 
 def _files(sources: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
     """The paths of the photos and of the videos, by names that stay the same when their folder moves."""
-    photos, videos = {}, {}
+    photos: dict[str, str] = {}
+    videos: dict[str, str] = {}
     for number, source in enumerate(sources, 1):
         require_local(source, "--unlabelled", "Record the stream to a file.")
         top = Path(source).expanduser()
@@ -198,7 +199,7 @@ def _evenly(items: list[Any], most: int) -> list[Any]:
 
 def _blank(name: str, size: Sequence[int], read: Any) -> Sample:
     none = np.zeros(0)
-    boxes = {
+    boxes: dict[str, Any] = {
         "boxes": none.reshape(0, 4),
         "labels": none.astype(np.int32),
         "crowd": none.astype(bool),

@@ -116,7 +116,9 @@ def draw_on(
     for box, mark in drawn:
         if mark.text is not None:
             fitting = (box[2] - box[0]) / (_LETTER_WIDTH * (len(mark.text) + 1))
-            tag = label_picture(mark.text, int(np.clip(fitting, least, most)), mark.colour, max_width=width)
+            tag = label_picture(
+                mark.text, min(max(round(fitting), least), most), mark.colour, max_width=width
+            )
             tags.append((tag, _claim_place(taken, box, *tag.size)))
     for tag, (x, y) in tags[::-1]:
         under = picture[y : y + tag.height, x : x + tag.width]

@@ -26,8 +26,8 @@ NETWORKS = {
     | {"backbone": aa.BackboneConfig(weights=None, family="mobilenet"), "head_init_std": 0.3},
     "dinov2": RECIPE | {"backbone.vit": aa.ViTConfig(blocks=2, width=64)},
 }
-IMAGE = aa.generate_scenes(1, seed=3, size=64)[0].image
-FEED = {"images": IMAGE[None], "image_sizes": np.int32([[64, 64]])}
+IMAGE = aa.generate_scenes(1, seed=3, size=128)[0].image
+FEED = {"images": IMAGE[None], "image_sizes": np.int32([[128, 128]])}
 
 
 def run_export(model, out, *flags):
@@ -42,8 +42,10 @@ def run_export(model, out, *flags):
 def folder(request, tmp_path_factory):
     """A saved `model`, a data set of its classes, and `detector.onnx` with what its export printed."""
     folder = tmp_path_factory.mktemp(request.param)
-    resize = aa.ResizeConfig(short_side=64, long_side=64)
-    decode = aa.DecodeConfig(score_threshold=0.001, max_detections=20, voting_iou=0.5)
+    resize = aa.ResizeConfig(short_side=128, long_side=128)
+    decode = aa.DecodeConfig(
+        score_threshold=0.001, candidates_per_level=200, max_detections=20, voting_iou=0.5
+    )
     model, names = tiny_detector(**NETWORKS[request.param]).model, aa.generate_scenes(1, seed=0).class_names
     aa.Detector(model, names, resize=resize, decode=decode, min_score=1).save(folder / "model")
     printed = run_export(folder / "model", folder / "detector.onnx", "--data", write_data(folder / "data"))
@@ -74,7 +76,7 @@ def test_the_graph_has_the_usual_operators_and_no_value_beyond_float16(folder):
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     values = onnxruntime.InferenceSession(model.SerializeToString()).run(None, FEED)
     largest = max(abs(x).max(where=np.isfinite(x), initial=0) for x in values if x.dtype == np.float32)
-    assert 255 <= largest < np.finfo(np.float16).max
+    assert IMAGE.max() <= largest < np.finfo(np.float16).max
 
 
 @pytest.mark.parametrize("options", [{}, {"tile": 64}, {"max_detections": 3}])
@@ -95,15 +97,18 @@ def test_the_export_prints_the_ap_that_eval_gives_the_file(folder, capsys):
     assert f"Its AP is {ap:.3f}, and the model's {ap:.3f}" in (folder / "printed").read_text()
 
 
-@pytest.mark.parametrize(("precision", "share", "steps"), [("float16", 0.6, 2**11), ("int8", 0.4, 2 * 127)])
-def test_less_precision_rounds_the_large_kernels_and_makes_the_file_smaller(folder, precision, share, steps):
+@pytest.mark.parametrize(
+    ("precision", "saved", "steps"), [("float16", 1 / 2, 2**11), ("int8", 3 / 4, 2 * 127)]
+)
+def test_less_precision_rounds_the_large_kernels_and_makes_the_file_smaller(folder, precision, saved, steps):
     from autoassign_jax.export.precision import with_narrow_weights
 
     model = onnx.load(folder / "detector.onnx")
     narrow = with_narrow_weights(model, precision)
-    assert narrow.ByteSize() < share * model.ByteSize()
     kept = {x.name for x in narrow.graph.initializer}
     kernels = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer if x.name not in kept}
+    share = (model.ByteSize() - narrow.ByteSize()) / sum(x.nbytes for x in kernels.values())
+    assert share == pytest.approx(saved, abs=0.03)
     narrow.graph.output.extend(onnx.ValueInfoProto(name=name) for name in kernels)
     widened = onnxruntime.InferenceSession(narrow.SerializeToString()).run(list(kernels), FEED)
     for got, want in zip(widened, kernels.values(), strict=True):

@@ -35,10 +35,14 @@ def photos(folder, images):
     return folder
 
 
+def config_for(*sources, **fields):
+    fields |= {"out": "run", "teacher": "teacher", "data.unlabelled": sources, "schedule.steps": 1}
+    return with_fields(aa.load_config(TINY), fields)
+
+
 def added(*sources, **fields):
     """The images that a run trains on besides the labelled ones."""
-    fields |= {"out": "run", "teacher": "teacher", "data.unlabelled": sources}
-    with open_run(with_fields(aa.load_config(TINY), fields), TRAIN, VAL) as run:
+    with open_run(config_for(*sources, **fields), TRAIN, VAL) as run:
         samples = list(run.pipeline.plan.dataset)
     assert [x.name for x in samples[:4]] == [x.name for x in TRAIN]
     assert json.loads(Path("run/split.json").read_text())["val"] == [x.name for x in VAL]
@@ -68,8 +72,11 @@ def test_a_limit_is_spread_over_the_whole_video():
     ]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_its_stored_labels_after_its_photos_have_moved(monkeypatch):
-    first = added(photos("new", SCENES))
+    aa.train(config_for(photos("new", SCENES)), train_data=TRAIN, val_data=VAL)
+    first = added("new")
+    assert [x.labels.tolist() for x in first] == [[2], [1], [0], [2]]
     monkeypatch.setattr(aa.Detector, "load", lambda _: make_detector())
     again = added(shutil.move("new", "moved"))
     np.testing.assert_equal(*([(x.name, x.boxes, x.labels) for x in each] for each in (again, first)))

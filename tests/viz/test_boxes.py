@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from autoassign_jax import InputError, draw_boxes
-from autoassign_jax.viz.boxes import class_colour, contact_sheet, draw_thumbnail, save_picture
+from autoassign_jax.viz.boxes import Mark, class_colour, contact_sheet, draw_on, draw_thumbnail, save_picture
 from autoassign_jax.viz.lettering import label_picture
 
 
@@ -52,13 +52,30 @@ def test_a_contact_sheet_shows_every_picture(tmp_path):
         save_picture(tmp_path / "sheet.txt", sheet)
 
 
+def caption_of(box, image, count=1):
+    """Where the captions of so many boxes in one place change the image, away from their outline."""
+    named, outlined = (np.array(image) for _ in range(2))
+    for picture, text in ((named, "knight 0.98"), (outlined, None)):
+        draw_on(picture, [Mark(np.array(box), class_colour(1), text)] * count)
+    return named, (named != outlined).any(axis=2)
+
+
 def test_the_names_of_boxes_in_one_place_do_not_hide_each_other():
-    blank, box = np.zeros((200, 200, 3), np.uint8), [50, 50, 150, 150]
-    picture = draw_boxes(blank, [box] * 3, [0, 1, 2], ["same"] * 3)
-    areas = [(picture == class_colour(label)).all(axis=2).sum() for label in (1, 2)]
-    outline = draw_boxes(blank, [box], [0], [""]).any(axis=2)
-    name_area = (draw_boxes(blank, [box], [0], ["same"]).any(axis=2) & ~outline).sum()
-    assert min(areas) > name_area / 2
+    one, three = (caption_of([50, 50, 150, 150], np.zeros((200, 200, 3), np.uint8), n)[1] for n in (1, 3))
+    assert three.sum() > 2.5 * one.sum()
+
+
+@pytest.mark.parametrize("width", [60, 90, 120])
+def test_a_caption_is_about_as_wide_as_its_box_and_touches_it(width):
+    rows, columns = np.nonzero(caption_of([300, 200, 300 + width, 400], np.zeros((700, 900, 3), np.uint8))[1])
+    assert np.ptp(columns) == pytest.approx(width, rel=0.2) and 295 <= columns.min() <= 300
+    assert rows.max() == 199
+
+
+def test_the_image_shows_through_a_caption():
+    box = [300, 200, 400, 400]
+    (dark, where), (light, _) = (caption_of(box, np.full((700, 900, 3), x, np.uint8)) for x in (0, 255))
+    assert np.median(light[where].astype(int) - dark[where]) > 64
 
 
 def test_a_thumbnails_boxes_are_scaled_with_its_image():
