@@ -22,10 +22,10 @@ pytestmark = pytest.mark.slow
 
 RECIPE = {"strides": (8, 16, 32), "norm": "layer", "point_offset": 0.5, "convolution": "xla"}
 NETWORKS = {
-    "mobilenet": RECIPE
-    | {"backbone": aa.BackboneConfig(weights=None, family="mobilenet"), "head_init_std": 0.3},
+    "mobilenet": RECIPE | {"backbone": aa.BackboneConfig(weights=None, family="mobilenet")},
     "dinov2": RECIPE | {"backbone.vit": aa.ViTConfig(blocks=2, width=64)},
 }
+"""Their scores are low. In a crowd of high ones, a model takes more candidates than its file can."""
 IMAGE = aa.generate_scenes(1, seed=3, size=128)[0].image
 FEED = {"images": IMAGE[None], "image_sizes": np.int32([[128, 128]])}
 
