@@ -173,7 +173,9 @@ def with_former_defaults(config: Config, record: RunRecord) -> Config:
     # A field that `auto` listed was chosen if it had its default. Others were fixed, and are "auto" only now.
     names = {name for name in record.chosen if values[name] == defaults[name]} | set(open_fields(config))
     were_steps_given = record.chosen and "schedule.steps" not in record.chosen  # --resume emptied that list
-    has_other_epochs = schedule.epochs not in (AUTO, stored["schedule.epochs"])
+    if schedule.steps not in (AUTO, None):  # then the epochs do not count
+        names.add("schedule.epochs")
+    has_other_epochs = "schedule.epochs" not in names and schedule.epochs != stored["schedule.epochs"]
     if were_steps_given or has_other_epochs:
         names.discard("schedule.steps")
     if not has_other_epochs and (schedule.min_steps, schedule.max_steps) == (1, None):

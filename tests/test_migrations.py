@@ -8,8 +8,9 @@ import pytest
 
 import autoassign_jax as aa
 from autoassign_jax.cli.train import parse_config
-from autoassign_jax.config.records import flatten, to_record, with_fields
-from autoassign_jax.migrations import BEFORE_THEY_EXISTED
+from autoassign_jax.config.records import flatten, nested, to_record, with_fields
+from autoassign_jax.migrations import BEFORE_THEY_EXISTED, with_former_defaults
+from autoassign_jax.training.store import read_record
 from tests.training.runs import begin
 
 TESTS = Path(__file__).parent
@@ -43,6 +44,24 @@ def test_a_saved_model_does_too(other_defaults):
 def test_every_field_that_the_oldest_run_lacks_has_a_frozen_value():
     stored = dict(flatten(json.loads(OLDEST.read_text())["config"]))
     assert dict(flatten(to_record(aa.Config()))).keys() - stored.keys() == BEFORE_THEY_EXISTED.keys()
+
+
+def test_the_plain_command_of_a_former_finetune_run_still_means_that_run():
+    record = read_record(TESTS / "release_1/finetune/config.json")
+    without_flags = {
+        "model.backbone.weights": "timm/resnet18.a1_in1k",
+        "model.backbone.depth": 18,
+        "model.channels": 96,
+        "model.tower_depth": 2,
+        "model.norm_groups": 16,
+        "model.convolution": "auto",
+        "data.resize.short_side": 384,
+        "data.resize.long_side": 640,
+        "schedule.steps": None,
+    }
+    record.config.update(nested(record.fields | without_flags))
+    config = parse_config(["--config", "finetune", "--data", "data"])
+    assert record.differences(config) and not record.differences(with_former_defaults(config, record))
 
 
 def test_reading_an_old_run_leaves_it_as_it_is(tmp_path):

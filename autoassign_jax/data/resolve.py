@@ -97,7 +97,7 @@ def resolve(config: Config, dataset: Dataset) -> Config:
     Example:
         >>> config = resolve(load_config("finetune_auto"), generate_scenes(8, seed=0))
         >>> config.model.strides, config.schedule.steps
-        ((8, 16, 32), 200)
+        ((8, 16, 32), 120)
     """
     require(isinstance(config, Config), f"resolve takes a whole Config, not a {type(config).__name__}.")
     require(isinstance(dataset, Dataset), f"resolve takes a Dataset, not a {type(dataset).__name__}.")

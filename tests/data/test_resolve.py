@@ -169,7 +169,8 @@ def test_train_and_build_model_make_the_choices_of_resolve(tmp_path):
 def test_the_sections_of_an_unresolved_config_have_their_defaults():
     config = tiny_config("run")
     detector = aa.Detector(aa.build_model(config, ["a"]), ["a"], resize=AUTO.data.resize, decode=AUTO.decode)
-    assert (detector.resize, detector.decode) == (aa.ResizeConfig(), aa.DecodeConfig(voting_iou=0.7))
+    counts = {"tile": None, "max_detections": 100, "candidates_per_level": 1000}
+    assert (detector.resize, detector.decode) == (aa.ResizeConfig(), with_fields(AUTO.decode, counts))
     assert detector.model.config.strides == aa.ModelConfig().strides
 
 
@@ -233,6 +234,7 @@ def test_a_broken_run_keeps_its_choices_under_other_rules_and_ends_bit_for_bit(
         return with_frozen_resnet(out) if is_frozen else tiny_config(out)
 
     sets = {"train_data": SCENES[:8], "val_data": SCENES[8:]}
+    monkeypatch.setattr("autoassign_jax.data.resolve.CROPS_PER_VIEW", 1)
     aa.train(tiny(tmp_path / "whole"), **sets)
     with pytest.raises(StopIteration):
         aa.train(tiny(tmp_path / "broken"), **sets, callbacks=[end])

@@ -135,9 +135,8 @@ def data():
 @pytest.mark.slow
 @pytest.mark.parametrize(("config", "epochs"), [("finetune_auto", 3), ("finetune_auto", 12), ("finetune", 3)])
 def test_a_number_of_epochs_is_obeyed(data, config, epochs):
-    assert (
-        f"Training for {8 * epochs} steps" in planned(*data, "--schedule.epochs", epochs, config=config).log
-    )
+    log = planned(*data, "--schedule.epochs", epochs, "--batch-size", 2, config=config).log
+    assert f"Training for {8 * epochs} steps" in log
 
 
 @pytest.mark.slow

@@ -109,7 +109,8 @@ def test_sections_of_a_shipped_config_can_be_given_or_assigned_as_they_are():
     config = load_config("finetune_auto")
     detector = Detector(Finder(), COLOURS, resize=config.data.resize)
     detector.decode = config.decode
-    assert (detector.resize, detector.decode) == (ResizeConfig(), DecodeConfig(voting_iou=0.7))
+    decode = DecodeConfig(score_threshold=0.01, threshold_on="score", iou_threshold=0.5, voting_iou=0.7)
+    assert (detector.resize, detector.decode) == (ResizeConfig(), decode)
     assert_same(make_detector().predict(IMAGE, tile=config.decode.tile), make_detector().predict(IMAGE))
 
 

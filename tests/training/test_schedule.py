@@ -48,5 +48,6 @@ def test_evaluations_are_spread_over_the_epochs(fields, ends):
 
 
 def test_with_cached_features_evaluations_do_not_wait_for_the_end_of_an_epoch():
-    config = with_fields(Config(), {"data.cached_views": 1, "schedule.steps": 400, "runtime.evaluations": 4})
-    assert list(filter(Schedule.of(config, 250).evaluates_after, range(1, 401))) == [100, 200, 300, 400]
+    config = with_fields(Config(), {"schedule.steps": 400, "runtime.evaluations": 4})
+    schedule = Schedule.of(config, 250, has_cache=True)
+    assert list(filter(schedule.evaluates_after, range(1, 401))) == [100, 200, 300, 400]
