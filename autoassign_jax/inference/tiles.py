@@ -89,6 +89,8 @@ def merge_tiles(
             for window in np.flatnonzero(is_open & touches):
                 others = members[window]
                 others = others[is_free[others] & (kinds[others] == kinds[best])]
+                if not len(others):
+                    continue
                 both = windows[[window, seen.window[row]]]
                 same = others[_iou_within(both, box, seen.boxes[others]) > SAME_IOU]
                 if len(same):
