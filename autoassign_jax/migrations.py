@@ -101,6 +101,7 @@ _BEFORE_THE_FAST_MODEL = _BEFORE_THE_PACKAGED_HEAD | {
     "optimizer.name": ("adamw", "muon"),
     "optimizer.backbone_rate_factor": (0.5, 0.3),
     "schedule.usual_steps": (540, 1000),
+    "runtime.log_every": (None, 5),
 }
 """The same for `finetune`, which was a ResNet-18 that trained on whole images."""
 _FORMER_MIN_SCORE = 0.3
