@@ -1,12 +1,13 @@
 """An exported ONNX file in each runtime, behind the interface of an onnxruntime session."""
 
-import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
+
+from autoassign_jax.data.prefetch import usable_cores
 
 Run = Callable[[Sequence[str], dict[str, np.ndarray]], Sequence[np.ndarray]]
 
@@ -15,7 +16,7 @@ def onnxruntime(path: Path) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = os.cpu_count()
+    options.intra_op_num_threads = usable_cores()
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run
 
 

@@ -49,14 +49,14 @@ def main(argv: Sequence[str]) -> int:
     arguments.check(arguments.min_score)
 
     from autoassign_jax.inference.predictor import Predictor
-    from autoassign_jax.inference.sources import checked_every
+    from autoassign_jax.inference.selection import checked_count
     from autoassign_jax.predict.folder import Plan, claimed_folder
     from autoassign_jax.predict.inputs import find_files
     from autoassign_jax.predict.job import Job
     from autoassign_jax.remote import require_local
 
     require_local(arguments.out, "--out")
-    every, inputs = checked_every(arguments.every), find_files(arguments.images)
+    every, inputs = checked_count(arguments.every, "--every"), find_files(arguments.images)
     detector = arguments.load(arguments.model)
     predictor = Predictor(
         detector,

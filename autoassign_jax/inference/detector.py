@@ -23,8 +23,8 @@ from autoassign_jax.errors import require
 from autoassign_jax.inference.live import Camera
 from autoassign_jax.inference.network import Network, head_outputs
 from autoassign_jax.inference.predictor import Outcome, Predictor
-from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE, at_least, checked_min_score
-from autoassign_jax.inference.sources import AnyImage, checked_every, images_in, open_video, pixels_of
+from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE, at_least, checked_count, checked_min_score
+from autoassign_jax.inference.sources import AnyImage, images_in, open_video, pixels_of
 from autoassign_jax.losses.assignment import Assignment, assign
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.structures import Prediction, Targets
@@ -192,7 +192,7 @@ class Detector:
         predictor = Predictor(
             self, min_score=least, classes=classes, tile=tile, max_detections=max_detections
         )
-        images, is_live = _frames_of(frames, checked_every(every))
+        images, is_live = _frames_of(frames, checked_count(every, "--every"))
         # A live frame that was read ahead would be old by its turn.
         return _predictions(
             predictor.each(images, _own_pixels, workers=int(not is_live), one_by_one=True), least

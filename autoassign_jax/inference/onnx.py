@@ -14,7 +14,7 @@ from autoassign_jax.config.data import ResizeConfig
 from autoassign_jax.config.method import DecodeConfig
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.prefetch import usable_cores
-from autoassign_jax.data.resize import Shape, pad_batch, resize_to, scale_in_prediction, scaled_size
+from autoassign_jax.data.resize import Shape, pad_batch, resize_to, resized_size, scaled_size
 from autoassign_jax.errors import InputError, require
 from autoassign_jax.inference.detector import Detector
 from autoassign_jax.inference.network import Input, in_own_pixels
@@ -78,7 +78,7 @@ class OnnxNetwork:
         self.batch_size, self._shape = batch if isinstance(batch, int) else 1, (height, width)
 
     def prepare(self, image: Pixels) -> Input:
-        return Input(image, fitted(image, self._resize, self._shape))
+        return Input(image, _fitted(image, self._resize, self._shape))
 
     def __call__(self, inputs: Sequence[Input], wanted: Bool[np.ndarray, " classes"]) -> list[Prediction]:
         predictions = []
@@ -87,8 +87,9 @@ class OnnxNetwork:
             feed = feed_of([resized for _, resized in batch], self._shape, self.batch_size)
             rows = zip(*self._session.run(Detections._fields, feed), strict=True)
             for own, row in zip(batch, rows, strict=False):
-                found = in_own_pixels(Detections(*row), own)
-                self._warn_if_full(Detections(*row))
+                detections = Detections(*row)
+                self._warn_if_full(detections)
+                found = in_own_pixels(detections, own)
                 predictions.append(
                     selected(found, np.flatnonzero(wanted[found.labels])[: self._max_detections])
                 )
@@ -104,10 +105,10 @@ class OnnxNetwork:
             )
 
 
-def fitted(image: Pixels, resize: ResizeConfig, shape: Shape) -> Pixels:
+def _fitted(image: Pixels, resize: ResizeConfig, shape: Shape) -> Pixels:
     """The image at its usual size, or smaller if `shape` cannot hold that."""
     size = image.shape[0], image.shape[1]
-    usual = scaled_size(size, scale_in_prediction(size, resize, None))
+    usual = resized_size(*size, resize)
     fits = usual[0] <= shape[0] and usual[1] <= shape[1]
     return resize_to(image, usual if fits else scaled_size(size, min(shape[0] / size[0], shape[1] / size[1])))
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -17,9 +16,9 @@ from autoassign_jax.config.fields import AUTO
 from autoassign_jax.config.method import DecodeConfig
 from autoassign_jax.data.pixels import Pixels
 from autoassign_jax.data.prefetch import prefetched
-from autoassign_jax.errors import InputError, require
+from autoassign_jax.errors import InputError
 from autoassign_jax.inference.network import Input
-from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE, selected, wanted_classes
+from autoassign_jax.inference.selection import DEFAULT_MIN_SCORE, checked_count, selected, wanted_classes
 from autoassign_jax.inference.tiles import Windows, merge_tiles, tile_windows
 from autoassign_jax.inference.zoom import Joiner, Zoom, zoom_in, zooms_for
 from autoassign_jax.models.features import KeptFeatures
@@ -178,10 +177,9 @@ class Predictor:
 def with_room_for(limit: int | None, config: DecodeConfig) -> DecodeConfig:
     if limit is None:
         return config
-    is_count = isinstance(limit, numbers.Integral) and not isinstance(limit, bool)
-    require(is_count and limit > 0, f"max_detections must be a whole number above 0, not {limit!r}.")
+    limit = checked_count(limit, "max_detections")
     return dataclasses.replace(
         config,
-        max_detections=max(config.max_detections, int(limit)),
-        candidates_per_level=max(config.candidates_per_level, _CANDIDATES_EACH * int(limit)),
+        max_detections=max(config.max_detections, limit),
+        candidates_per_level=max(config.candidates_per_level, _CANDIDATES_EACH * limit),
     )

@@ -8,12 +8,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from autoassign_jax.errors import require
+from autoassign_jax.errors import InputError, require
 from autoassign_jax.structures import Prediction
 
 DEFAULT_MIN_SCORE = 0.3
 """The least score worth showing, where no data says better."""
 _NAMES_SHOWN = 10
+
+
+def checked_count(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise InputError(f"{name} must be a whole number above 0, not {value!r}.")
+    return int(value)
 
 
 def checked_min_score(value: Any) -> float:

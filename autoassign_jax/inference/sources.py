@@ -5,7 +5,6 @@
 
 import importlib
 import logging
-import numbers
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -61,12 +60,6 @@ def open_video(source: str, *, every: int = 1) -> "Video | Camera":
     """The frames of a file, a stream's address or a camera's number, or every so many of them."""
     number = camera_number(source)
     return _video(source, every=every) if number is None else Camera(number, every=every)
-
-
-def checked_every(every: Any) -> int:
-    is_count = isinstance(every, numbers.Integral) and not isinstance(every, bool)
-    require(is_count and every > 0, f"--every must be a whole number above 0, not {every!r}.")
-    return int(every)
 
 
 def _video(source: str, *, every: int) -> "Video":

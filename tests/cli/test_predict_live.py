@@ -4,7 +4,6 @@ import base64
 import contextlib
 import http.server
 import itertools
-import socket
 import threading
 import traceback
 from pathlib import Path
@@ -17,6 +16,7 @@ from autoassign_jax import InputError
 from autoassign_jax.cli.predict import main
 from autoassign_jax.inference.live import newest, public_name
 from tests.cli.predicting import rows, use_finder
+from tests.file_server import dead_url
 from tests.inference.finder import make_detector, moving_rectangle
 from tests.inference.videos import encode
 
@@ -131,9 +131,8 @@ def test_no_secret_of_an_address_is_written_or_shown(caplog, capfd):
     "address", ["rtsp://me:s3cr@{}/live", "http://{}/s3cr.mp4?key=s3cr", "HTTP://me:s3cr@{}/1"]
 )
 def test_an_address_that_does_not_answer_is_named_without_its_secrets(address, caplog, capfd):
-    with socket.socket() as unanswered:
-        unanswered.bind(("127.0.0.1", 0))
-        address = address.format(host := f"127.0.0.1:{unanswered.getsockname()[1]}")
+    with dead_url() as url:
+        address = address.format(host := url.removeprefix("http://"))
         with pytest.raises(InputError, match=f"Cannot open the stream .*{host}") as failure:
             make_detector().stream(address)
         with pytest.raises(InputError, match="None of the images or videos"):
