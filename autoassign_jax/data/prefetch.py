@@ -1,12 +1,13 @@
 """Doing the next pieces of work in threads while the caller uses the last."""
 
 import collections
+import contextlib
 import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
 
 from autoassign_jax.config.data import DataConfig
@@ -96,6 +97,23 @@ class _Workers(Generic[S, T]):
         for item in self._items:
             return item
         raise _Exhausted
+
+
+@contextlib.contextmanager
+def meanwhile(work: Generator[object, None, None]) -> Iterator[None]:
+    """A head start: a thread goes through `work` until the block ends. An error only ends that thread."""
+    is_over = threading.Event()
+
+    def go_through() -> None:
+        with contextlib.closing(work):
+            any(is_over.is_set() for _ in work)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(go_through)
+        try:
+            yield
+        finally:
+            is_over.set()
 
 
 def worker_count(config: DataConfig) -> int:

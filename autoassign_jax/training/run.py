@@ -10,6 +10,7 @@ import jax
 
 from autoassign_jax.config.training import Config
 from autoassign_jax.data.loader import Pipeline
+from autoassign_jax.data.prefetch import meanwhile
 from autoassign_jax.models.features import KeptFeatures
 from autoassign_jax.models.tensors import blank_model, with_weights
 from autoassign_jax.progress import spinner
@@ -89,7 +90,10 @@ class Run:
         length = f"{self.schedule.total_steps} steps of {self.config.batch_size} images"
         devices = f"{step.mesh.size} x {step.platform}"
         logger.info("Training for %s, on %s. The run folder is %s.", length, devices, self.store.folder)
-        with spinner("Compiling the training step", shown=is_leader()):
+        # Compiling leaves cores idle. On an accelerator, other work would mislead the compiler's timings.
+        starts_features = step.platform == "cpu" and self._copies_to_fill()
+        features = meanwhile(self.pipeline.fill_cache()) if starts_features else contextlib.nullcontext()
+        with spinner("Compiling the training step", shown=is_leader()), features:
             return fitted(step, largest)
 
     def last_good_state(self, step: CompiledStep) -> TrainState:
@@ -119,8 +123,7 @@ class Run:
 
     def fill_cache(self) -> None:
         """Compute the frozen features first, so that all steps take as long, and tell the time left."""
-        copies = self.pipeline.copies_to_fill(len(self.remaining_steps()), host_count=jax.process_count())
-        if copies:
+        if copies := self._copies_to_fill():
             with contextlib.closing(self.pipeline.fill_cache()) as work:
                 watch_features(work, copies)
 
@@ -174,6 +177,9 @@ class Run:
             result, self.pipeline.plan.dataset, self._val, with_report=self.config.runtime.report
         )
         return TrainResult(folder=self.store.folder, metrics=result.evaluation.metrics)
+
+    def _copies_to_fill(self) -> int:
+        return self.pipeline.copies_to_fill(len(self.remaining_steps()), host_count=jax.process_count())
 
     def _validate(self, state: TrainState, step: int) -> Evaluated:
         return validate(state, step, self.architecture, self._val, self.config, self._val_features)

@@ -58,6 +58,22 @@ def test_closing_does_not_wait_for_a_source_that_hangs():
     delivered.set()
 
 
+def test_work_goes_on_beside_a_block_and_is_closed_when_that_fails():
+    has_begun, is_closed = threading.Event(), threading.Event()
+
+    def endless():
+        try:
+            while True:
+                yield has_begun.set()
+        finally:
+            is_closed.set()
+
+    with pytest.raises(KeyError), prefetch.meanwhile(endless()):
+        assert has_begun.wait(60) and not is_closed.is_set()
+        raise KeyError
+    assert is_closed.is_set()
+
+
 @pytest.mark.parametrize(
     ("platform", "devices", "cores", "expected"),
     [("cpu", 2, 64, 2), ("gpu", 1, 2, 2), ("gpu", 1, 16, 4), ("gpu", 8, 16, 15), ("tpu", 16, 224, 32)],
