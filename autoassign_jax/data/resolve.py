@@ -43,7 +43,7 @@ FLIP_PROBABILITY = 0.5
 TOKEN_PIXELS = 16 * 16
 """Work and memory are counted in tokens, which are cells of the network's input."""
 DETECTIONS_PER_OBJECT, CANDIDATES_PER_DETECTION = 1.5, 5
-USUAL_SET_TOKENS = (100_000, 300_000)
+USUAL_SET_TOKENS = (100_000, 500_000)
 """A set of so many tokens gets `schedule.usual_steps`. A larger set gets more, and a smaller one fewer."""
 LARGE_SET_POWER, SMALL_SET_POWER = 0.5, 0.45
 """Beyond those sizes, the steps follow these powers of the size."""
