@@ -102,5 +102,11 @@ class MobileNet(nnx.Module):
         return features[-len(self.strides) :]
 
     def freeze_pretrained(self) -> None:
-        """Stop training the `frozen_stages`: -1 is none, 0 the stem, 1 the stem and stage 1, and so on."""
-        freeze_convolutions(*[self.stem, *self.stages][: self.frozen_stages + 1])
+        """Stop training the `frozen_stages`, and with any of them all depthwise kernels.
+
+        Those are few of the weights, and on a CPU their gradients would take a quarter of a step.
+        """
+        if self.frozen_stages >= 0:
+            convs = [layer for _, layer in nnx.iter_modules(self) if isinstance(layer, nnx.Conv)]
+            depthwise = [conv for conv in convs if conv.feature_group_count > 1]
+            freeze_convolutions(*[self.stem, *self.stages][: self.frozen_stages + 1], *depthwise)
