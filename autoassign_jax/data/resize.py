@@ -40,11 +40,16 @@ def padded_shape(size: Shape, config: ResizeConfig) -> Shape:
 
 def batch_shape(size: Shape, config: ResizeConfig) -> Shape:
     """For prediction: the smallest of a few fixed shapes that holds a resized image."""
+    return next(shape for shape in batch_shapes(config) if shape[0] >= size[0] and shape[1] >= size[1])
+
+
+def batch_shapes(config: ResizeConfig) -> list[Shape]:
+    """Those shapes, the smallest first."""
     wide = [resized_size(*ratio, config) for ratio in COMMON_RATIOS] + [(config.short_side, config.long_side)]
     shapes = [
         padded_shape(turned, config) for short, long in wide for turned in ((short, long), (long, short))
     ]
-    return min((s for s in shapes if s[0] >= size[0] and s[1] >= size[1]), key=lambda s: s[0] * s[1])
+    return sorted(dict.fromkeys(shapes), key=lambda shape: shape[0] * shape[1])
 
 
 def resize_image(

@@ -204,7 +204,8 @@ def _export_onnx(detector: Detector, shape: InputShape, path: Path, precision: P
 
     logger.info("Converting to ONNX.")
     images, height, width = shape
-    model = to_onnx(_portable(detector, "float32"), detector.decode, _input_types(images or 1, height, width))
+    inputs = _input_types(images or 1, height, width)
+    model = to_onnx(_portable(detector, "float32"), detector.resize, detector.decode, inputs)
     if precision != "float32":
         model = with_narrow_weights(model, precision)
     path.write_bytes(finished(model, _metadata(detector, shape), takes_any_batch=images is None))

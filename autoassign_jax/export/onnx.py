@@ -20,9 +20,11 @@ from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array
 from onnx_ir.passes import common
 
+from autoassign_jax.config.data import ResizeConfig
 from autoassign_jax.config.method import DecodeConfig
 from autoassign_jax.errors import InputError
 from autoassign_jax.export import operators
+from autoassign_jax.export.padding import Extent
 from autoassign_jax.inference.onnx import INPUT_NAMES, feed_of
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.decode import decode_image
@@ -36,14 +38,15 @@ _ERRORS = 3
 
 
 def to_onnx(
-    model: AutoAssign, config: DecodeConfig, inputs: tuple[jax.ShapeDtypeStruct, ...]
+    model: AutoAssign, resize: ResizeConfig, config: DecodeConfig, inputs: tuple[jax.ShapeDtypeStruct, ...]
 ) -> onnx.ModelProto:
     """The float32 graph from `INPUT_NAMES` of these types to the fields of `Detections`."""
-    network = operators.with_operators(model)
     nms = functools.partial(operators.nms, classes=1 if config.class_agnostic else model.config.num_classes)
 
     def detect(images: Array, sizes: Array) -> tuple[Array, ...]:
-        batch = network(images, sizes), sizes.astype(jnp.float32)
+        sides = sizes.astype(jnp.float32)
+        extent = Extent.of(sides, (images.shape[1], images.shape[2]), resize)
+        batch = extent.without_padding(operators.with_operators(model, extent)(images, sizes)), sides
         rows = [jax.tree.map(operator.itemgetter(row), batch) for row in range(len(images))]
         found = [decode_image(*row, config=config, nms=nms) for row in rows]
         return tuple(map(jnp.stack, zip(*found, strict=True)))

@@ -17,10 +17,11 @@ from jax.extend.core import Primitive
 from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primitive
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from autoassign_jax.export.padding import Extent
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.dinov2 import TOKEN_STRIDE, TokenResize, token_shrink
 from autoassign_jax.models.layers import ConvNorm, Frozen, FrozenBatchNorm, MaxPool
-from autoassign_jax.models.vit import PATCH, Attention
+from autoassign_jax.models.vit import PATCH, Attention, TableResize, bicubic
 from autoassign_jax.ops.conv import TunedConvolution
 from autoassign_jax.ops.layers import GroupNorm, Heads, Map
 
@@ -52,14 +53,15 @@ def _matmul(a: Any, b: Any) -> Array:
 
 
 def _windowed(
-    name: str, x: Map, *weights: ArrayLike, outputs: int, size: int, stride: int, **more: int
+    name: str, x: Map, *weights: ArrayLike, extent: Extent, outputs: int, size: int, stride: int, **more: int
 ) -> Map:
     """ONNX has the channels first. The transposes between two such layers cancel, and are removed."""
     shape = len(x), outputs, math.ceil(x.shape[1] / stride), math.ceil(x.shape[2] / stride)
     window = {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [size // 2] * 4}
-    return _operator(name, x.transpose(0, 3, 1, 2), *weights, shape=shape, **window, **more).transpose(
-        0, 2, 3, 1
-    )
+    x = x.transpose(0, 3, 1, 2)
+    if size > 1 and x.shape[2:] != extent.shape:  # the image itself is 0 in its padding already
+        x *= extent.mask(*x.shape[2:])
+    return _operator(name, x, *weights, shape=shape, **window, **more).transpose(0, 2, 3, 1)
 
 
 class _Layer(nnx.Module):
@@ -72,33 +74,39 @@ class _Layer(nnx.Module):
         return self.function(*inputs, *(weight.get_value() for weight in self.weights))
 
 
-def with_operators(model: AutoAssign) -> AutoAssign:
+def with_operators(model: AutoAssign, extent: Extent) -> AutoAssign:
     """A copy of `model` with the stand-ins. Any other layer of a custom backbone is left to jax2onnx."""
-    return nnx.recursive_map(lambda _, layer: _stand_in(layer), model)
+    with jax.ensure_compile_time_eval():  # batch norm is folded into the kernels
+        return nnx.recursive_map(lambda _, layer: _stand_in(layer, extent), model)
 
 
-def _stand_in(layer: Any) -> Any:
+def _stand_in(layer: Any, extent: Extent) -> Any:
     """It gets each layer after those inside it."""
+    windowed = functools.partial(_windowed, extent=extent)
     match layer:
         case nnx.Conv(conv_general_dilated=TunedConvolution()):
             kernel = np.asarray(layer.kernel[...]).transpose(3, 2, 0, 1)
             bias = np.zeros(len(kernel)) if layer.bias is None else layer.bias[...]
             sizes = {"size": kernel.shape[-1], "stride": layer.strides, "group": layer.feature_group_count}
-            return _Layer(functools.partial(_windowed, "Conv", outputs=len(kernel), **sizes), kernel, bias)
+            return _Layer(functools.partial(windowed, "Conv", outputs=len(kernel), **sizes), kernel, bias)
         case ConvNorm(conv=_Layer() as conv, norm=FrozenBatchNorm() as norm):
             factor, shift = map(np.asarray, norm.affine())
             return _Layer(conv.function, conv.weights[0].get_value() * factor[:, None, None, None], shift)
         case MaxPool(size=size, stride=stride):
-            return _Layer(lambda x: _windowed("MaxPool", x, outputs=x.shape[-1], size=size, stride=stride))
+            return _Layer(lambda x: windowed("MaxPool", x, outputs=x.shape[-1], size=size, stride=stride))
         case GroupNorm():
-            normalize = functools.partial(_group_norm, groups=layer.num_groups, epsilon=layer.epsilon)
+            normalize = functools.partial(
+                _group_norm, extent=extent, groups=layer.num_groups, epsilon=layer.epsilon
+            )
             return _Layer(normalize, layer.scale, layer.bias)
         case nnx.LayerNorm(use_scale=True, use_bias=True, reduction_axes=-1) if type(layer) is nnx.LayerNorm:
             return _Layer(functools.partial(_layer_norm, epsilon=layer.epsilon), layer.scale, layer.bias)
         case nnx.Linear(use_bias=True) if type(layer) is nnx.Linear:
             return _Layer(_linear, layer.kernel, layer.bias)
         case Attention():
-            return _Layer(_attention)
+            return _Layer(functools.partial(_attention, extent=extent))
+        case TableResize():
+            return _Layer(functools.partial(_table_resize, extent=extent))
         case TokenResize():
             return _Layer(_token_resize)
     return layer
@@ -113,19 +121,47 @@ def _layer_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array
     return _operator("LayerNormalization", x, scale, bias, shape=x.shape, axis=-1, epsilon=epsilon)
 
 
-def _group_norm(x: Map, scale: Array, bias: Array, *, groups: int, epsilon: float) -> Map:
+def _group_norm(x: Map, scale: Array, bias: Array, *, extent: Extent, groups: int, epsilon: float) -> Map:
     """More runtimes have instance norm than group norm, and a group is one instance."""
     channels_first = x.transpose(0, 3, 1, 2)
-    grouped, one = channels_first.reshape(len(x), groups, -1, x.shape[2]), np.ones(groups, np.float32)
+    grouped = channels_first.reshape(len(x), groups, x.shape[3] // groups, -1)
+    mask, one = extent.mask(*x.shape[1:3]).reshape(len(x), 1, 1, -1), np.ones(groups, np.float32)
+    # With this, the statistics of the whole map are those of the part that counts.
+    share = _mean(mask)
+    grouped = (grouped - _mean(grouped * mask) / share) * (mask / jnp.sqrt(share))
     normal = _operator("InstanceNormalization", grouped, one, 0 * one, shape=grouped.shape, epsilon=epsilon)
-    normal = normal.reshape(channels_first.shape)
+    normal = (normal * jnp.sqrt(share)).reshape(channels_first.shape)
     return (normal * scale.reshape(1, -1, 1, 1) + bias.reshape(1, -1, 1, 1)).transpose(0, 2, 3, 1)
 
 
-def _attention(query: Heads, key: Heads, value: Heads, valid: None) -> Heads:
+def _mean(x: Float[Array, "batch groups channels cells"]) -> Float[Array, "batch groups 1 1"]:
+    return _operator("GlobalAveragePool", x, shape=(*x.shape[:2], 1, 1))
+
+
+def _attention(query: Heads, key: Heads, value: Heads, valid: None, *, extent: Extent) -> Heads:
     logits = _matmul(query.swapaxes(1, 2) / math.sqrt(query.shape[-1]), key.transpose(0, 2, 3, 1))
+    patches = extent.logits(*(math.ceil(side / TOKEN_STRIDE) for side in extent.shape))
+    logits += jnp.pad(patches.reshape(len(query), -1), [(0, 0), (1, 0)])[:, None, None]  # the class token
     weights = _operator("Softmax", logits, shape=logits.shape, axis=-1)
     return _matmul(weights, value.swapaxes(1, 2)).swapaxes(1, 2)
+
+
+def _table_resize(table: Array, rows: int, columns: int, *, extent: Extent) -> Map:
+    """The table is stretched over the patches that count."""
+    batch, side = len(extent.sides), len(table)
+
+    def matrices(axis: int, count: int) -> Float[Array, "batch count side"]:
+        lengths = sorted({shape[axis] for shape in extent.choices})
+        each = np.zeros((len(lengths), count, side), np.float32)
+        for matrix, length in zip(each, lengths, strict=True):
+            own = bicubic(side, math.ceil(length / TOKEN_STRIDE))
+            matrix[: len(own)] = own
+        is_chosen = extent.sides[:, axis : axis + 1] == np.array([lengths], np.float32)
+        return _matmul(is_chosen.astype(jnp.float32), each.reshape(len(each), -1)).reshape(batch, count, side)
+
+    x = _matmul(matrices(0, rows), table.reshape(side, -1)).reshape(batch, rows, side, -1)
+    x = _matmul(matrices(1, columns), x.swapaxes(1, 2).reshape(batch, side, -1))
+    return x.reshape(batch, columns, rows, -1).swapaxes(1, 2)
 
 
 def _token_resize(x: Map) -> Map:

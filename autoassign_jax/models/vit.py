@@ -33,6 +33,16 @@ def linear(inputs: int, outputs: int, config: ModelConfig, rngs: nnx.Rngs) -> nn
     return nnx.Linear(inputs, outputs, dtype=config.dtype, rngs=single_key(rngs.params()), **initializers)  # type: ignore[arg-type]
 
 
+class TableResize(nnx.Module):
+    """Stretches the position table over an image's patches."""
+
+    def __call__(
+        self, table: Float[Array, "side side width"], rows: int, columns: int
+    ) -> Float[Array, "#batch rows columns width"]:
+        positions = jnp.einsum("yi,ijc->yjc", bicubic(TABLE_SIDE, rows), table)
+        return jnp.einsum("xj,yjc->yxc", bicubic(TABLE_SIDE, columns), positions)[None]
+
+
 class Embedding(nnx.Module):
     """Maps images to a class token and a token for each patch, with their positions added."""
 
@@ -40,14 +50,14 @@ class Embedding(nnx.Module):
         self.patches = linear(PATCH * PATCH * 3, width, config, rngs)
         self.class_token = nnx.Param(full((width,), 0), tag=NO_DECAY)
         self.positions = nnx.Param(full((TABLE_SIDE, TABLE_SIDE, width), 0), tag=NO_DECAY)
+        self.stretch = TableResize()
 
     def __call__(self, x: Map) -> Tokens:
         batch, rows, columns = x.shape[0], x.shape[1] // PATCH, x.shape[2] // PATCH
         patches = x.reshape(batch, rows, PATCH, columns, PATCH, 3).swapaxes(2, 3)
         tokens = self.patches(patches.reshape(batch, rows * columns, PATCH * PATCH * 3))
-        positions = jnp.einsum("yi,ijc->yjc", _bicubic(TABLE_SIDE, rows), self.positions[...])
-        positions = jnp.einsum("xj,yjc->yxc", _bicubic(TABLE_SIDE, columns), positions)
-        tokens += positions.reshape(1, rows * columns, -1).astype(tokens.dtype)
+        positions = self.stretch(self.positions[...], rows, columns)
+        tokens += positions.reshape(len(positions), rows * columns, -1).astype(tokens.dtype)
         class_token = jnp.broadcast_to(self.class_token[...], (batch, 1, tokens.shape[-1]))
         return jnp.concatenate([class_token.astype(tokens.dtype), tokens], axis=1)
 
@@ -127,7 +137,7 @@ class ViT(nnx.Module):
                         setattr(layer, name, Frozen(value.get_value()))
 
 
-def _bicubic(old: int, new: int) -> Float[np.ndarray, "new old"]:
+def bicubic(old: int, new: int) -> Float[np.ndarray, "new old"]:
     """The matrix that resizes one axis as PyTorch does, without antialiasing or aligned corners."""
     centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps = np.floor(centres) + np.arange(-1, 3)

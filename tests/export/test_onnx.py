@@ -24,10 +24,11 @@ RECIPE = {"strides": (8, 16, 32), "norm": "layer", "point_offset": 0.5, "convolu
 NETWORKS = {
     "mobilenet": RECIPE | {"backbone": aa.BackboneConfig(weights=None, family="mobilenet")},
     "dinov2": RECIPE | {"backbone.vit": aa.ViTConfig(blocks=2, width=64)},
+    "group_norm": RECIPE | {"norm": "group", "strides": (8, 16, 32, 64), "backbone.width": 8},
 }
 """Their scores are low. In a crowd of high ones, a model takes more candidates than its file can."""
 IMAGE = aa.generate_scenes(1, seed=3, size=128)[0].image
-FEED = {"images": IMAGE[None], "image_sizes": np.int32([[128, 128]])}
+FEED = {"images": IMAGE[None], "image_sizes": np.int32([[128, 90]])}
 
 
 def run_export(model, out, *flags):
@@ -70,7 +71,7 @@ def test_other_runtimes_give_onnxruntimes_detections(folder, runtime):
 def test_the_graph_has_the_usual_operators_and_no_value_beyond_float16(folder):
     model = onnx.load(folder / "detector.onnx")
     kinds = {node.op_type for node in model.graph.node}
-    assert kinds >= {"Conv", "LayerNormalization", "NonMaxSuppression"}
+    assert kinds >= {"Conv", "NonMaxSuppression"} and kinds & {"LayerNormalization", "InstanceNormalization"}
     assert not kinds & {"Einsum", "Loop", "Scan", "If"} and {x.domain for x in model.graph.node} == {""}
     names = {name for node in model.graph.node for name in node.output} - set(aa.Detections._fields)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
@@ -79,9 +80,18 @@ def test_the_graph_has_the_usual_operators_and_no_value_beyond_float16(folder):
     assert IMAGE.max() <= largest < np.finfo(np.float16).max
 
 
-@pytest.mark.parametrize("options", [{}, {"tile": 64}, {"max_detections": 3}])
-def test_the_file_predicts_as_its_model_does(folder, options):
-    photo = aa.generate_scenes(1, seed=4, size=100)[0].image
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        ((100, 100), {}),
+        ((100, 100), {"tile": 64}),
+        ((100, 100), {"max_detections": 3}),
+        ((100, 70), {}),
+        ((30, 100), {}),
+    ],
+)
+def test_the_file_predicts_as_its_model_does_whatever_the_padding(folder, size, options):
+    photo = aa.generate_scenes(1, seed=4, size=100)[0].image[: size[0], : size[1]]
     model, file = (aa.Detector.load(folder / name) for name in ("model", "detector.onnx"))
     model.decode = file.decode
     got, want = (x.predict(photo, min_score=0, **({"max_detections": 20} | options)) for x in (file, model))
