@@ -100,7 +100,7 @@ _BEFORE_THE_FAST_MODEL = _BEFORE_THE_PACKAGED_HEAD | {
     "data.augment.mosaic_probability": (0.0, 0.5),
     "optimizer.name": ("adamw", "muon"),
     "optimizer.backbone_rate_factor": (0.5, 0.3),
-    "schedule.usual_steps": (540, 1000),
+    "schedule.usual_steps": (540, 700),
     "runtime.log_every": (None, 5),
 }
 """The same for `finetune`, which was a ResNet-18 that trained on whole images."""

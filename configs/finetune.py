@@ -20,5 +20,5 @@ def get_config() -> Config:
         min_images_per_step=4,
         model=replace(large.model, backbone=BackboneConfig(weights=BACKBONE, frozen_stages=1)),
         optimizer=replace(large.optimizer, backbone_rate_factor=0.3),
-        schedule=replace(large.schedule, usual_steps=1000),
+        schedule=replace(large.schedule, usual_steps=700),
     )

@@ -1,9 +1,9 @@
-"""Pretrain the pyramid and the head of `finetune_auto`, on a large set of ordinary photos such as COCO.
+"""Pretrain the pyramid and the head of `finetune_auto` or `finetune`, on a large set of ordinary photos such as COCO.
 
     autoassign train --config pretrain --data path/to/coco
     autoassign train --data path/to/export --init-head runs/pretrain
 
-Cost and expected: see the card of the packaged head, in autoassign_jax/weights/heads/dinov2_small.
+Cost and expected: see the card of the packaged heads, in autoassign_jax/weights/heads.
 """
 
 import dataclasses
