@@ -23,7 +23,7 @@ PAUSE_SECONDS = 0.3
 
 
 def exported(run: Path, folder: Path, precision: str) -> Path:
-    path = folder / f"{run.name}-{precision}.onnx"
+    path = folder / f"{precision}.onnx"
     flags = "--format", "onnx", "--precision", precision, "--out", path
     subprocess.run([sys.executable, "-m", "autoassign_jax", "export", run, *flags], check=True)
     return path
@@ -69,7 +69,7 @@ if __name__ == "__main__":
     val = aa.open_dataset(given.data, split="val")
     with tempfile.TemporaryDirectory() as work:
         models = {"Fast": given.fast, "Large": given.large}
-        ways = [(model, *way) for model, run in models.items() for way in variants(run, Path(work))]
+        ways = [(model, *way) for model, run in models.items() for way in variants(run, Path(work, model))]
         frame = val[0].image
         times = milliseconds([lambda x=detector: x.predict(frame) for _, _, detector, _ in ways])
         rows = [

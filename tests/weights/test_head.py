@@ -102,24 +102,35 @@ def test_a_head_is_read_as_it_was_written(pretrained, tmp_path):
 def test_the_packaged_heads_are_small_and_hold_no_backbone():
     assert 0 < sum(path.stat().st_size for path in head.FOLDER.rglob("*.*")) <= 10_000_000
     names = [name for each in head.packaged_heads() for name in each.tensors]
-    assert not [name for name in names if name.startswith(("backbone.vit.", "backbone.detail."))]
+    backbones = "backbone.vit.", "backbone.detail.", "backbone.stem.", "backbone.stages."
+    assert not [name for name in names if name.startswith(backbones)]
+
+
+PRETRAINED_APS = {"finetune_auto": (0.263, 0.219), "finetune": (0.100, 0.162)}
+"""The AP, and that of people, which the models that pretraining saved in float32 have on eight photos."""
+
+
+@pytest.fixture(scope="module", params=PRETRAINED_APS)
+def config_name(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def untrained_detector():
-    """What `finetune_auto` starts from, for the classes that its head was pretrained on."""
+def untrained_detector(config_name):
+    """What a config starts from, for the classes that the heads were pretrained on."""
     names = next(head.packaged_heads()).class_names
-    model = build(names, SHIPPED, model__strides=(8, 16, 32, 64), model__convolution="xla")
+    config = aa.load_config(config_name)
+    model = build(names, config, model__strides=(8, 16, 32, 64), model__convolution="xla")
     return aa.Detector(model, names, resize=aa.ResizeConfig(short_side=512, long_side=512))
 
 
 @pytest.mark.slow
-def test_the_packaged_head_finds_objects_in_photos_that_it_was_not_trained_on(untrained_detector, shared):
+def test_a_packaged_head_finds_objects_in_photos_that_are_new_to_it(config_name, untrained_detector, shared):
     photos = aa.open_dataset(shared("data/coco_3k"), split="val")
     wide = photos.select(at for at, x in enumerate(photos) if 4 * x.height == 3 * x.width)
     result = aa.evaluate(untrained_detector, wide[:8])
-    # These are the figures of the model that pretraining saved, in float32.
-    assert (result.metrics["AP"], result.ap_per_class["person"]) == pytest.approx((0.263, 0.219), abs=0.005)
+    aps = result.metrics["AP"], result.ap_per_class["person"]
+    assert aps == pytest.approx(PRETRAINED_APS[config_name], abs=0.005)
 
 
 @pytest.mark.slow
@@ -149,8 +160,20 @@ def largest_value(jaxpr, constants, *inputs):
     return read(jaxpr.outvars), largest
 
 
+def layer_norm_as_one_operation(norm, x):
+    def standardized(x):
+        x = np.asarray(x)
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + np.float32(norm.epsilon))
+
+    normal = jax.pure_callback(standardized, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+    return normal * norm.scale[None, None, None] + norm.bias[None, None, None]
+
+
 @pytest.mark.slow
-def test_nothing_in_the_network_overflows_float16(untrained_detector, shared):
+def test_nothing_in_the_network_overflows_float16(config_name, untrained_detector, shared, monkeypatch):
+    """The squares within the fast model's LayerNorm would. Flax and ONNX both take those in float32."""
+    if config_name == "finetune":
+        monkeypatch.setattr(nnx.LayerNorm, "__call__", layer_norm_as_one_operation)
     photo = aa.open_dataset(shared("data/coco_3k"), split="val")[0].image
     image = np.pad(photo, [(0, 512 - side) for side in photo.shape[:2]] + [(0, 0)])[None]
     graph, weights = nnx.split(untrained_detector.model)
