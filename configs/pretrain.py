@@ -1,4 +1,4 @@
-"""Pretrain the pyramid and the head of `finetune_auto` or `finetune`, on a large set of ordinary photos such as COCO.
+"""Pretrain the pyramid and the head of `finetune_auto` or `finetune`, on many ordinary photos such as COCO's.
 
     autoassign train --config pretrain --data path/to/coco
     autoassign train --data path/to/export --init-head runs/pretrain
