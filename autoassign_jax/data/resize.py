@@ -1,5 +1,6 @@
 """The size at which the network sees an image. Training and prediction share it."""
 
+import math
 from collections.abc import Sequence
 
 import cv2
@@ -40,7 +41,7 @@ def padded_shape(size: Shape, config: ResizeConfig) -> Shape:
 
 def batch_shape(size: Shape, config: ResizeConfig) -> Shape:
     """For prediction: the smallest of a few fixed shapes that holds a resized image."""
-    return next(shape for shape in batch_shapes(config) if shape[0] >= size[0] and shape[1] >= size[1])
+    return min((s for s in batch_shapes(config) if s[0] >= size[0] and s[1] >= size[1]), key=math.prod)
 
 
 def batch_shapes(config: ResizeConfig) -> list[Shape]:
@@ -49,7 +50,7 @@ def batch_shapes(config: ResizeConfig) -> list[Shape]:
     shapes = [
         padded_shape(turned, config) for short, long in wide for turned in ((short, long), (long, short))
     ]
-    return sorted(dict.fromkeys(shapes), key=lambda shape: shape[0] * shape[1])
+    return sorted(dict.fromkeys(shapes), key=math.prod)
 
 
 def resize_image(
