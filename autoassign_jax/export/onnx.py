@@ -63,6 +63,7 @@ def to_onnx(
             output_names=Detections._fields,
             return_mode="ir",
         )
+        _name_relus(converted.graph)
         common.RemoveUnusedNodesPass()(converted)
         return _simplified(onnx_ir.to_proto(converted))
 
@@ -83,6 +84,16 @@ def finished(proto: onnx.ModelProto, metadata: dict[str, Any], *, takes_any_batc
         batch, height, width, _ = session.get_inputs()[0].shape
         session.run(None, feed_of([], (height, width), _TRIAL_BATCH if takes_any_batch else batch))
     return data
+
+
+def _name_relus(graph: onnx_ir.Graph) -> None:
+    """JAX's ReLU is a maximum with 0. Under its own name, runtimes fuse it with the convolution before."""
+    for node in graph:
+        last = node.inputs[-1] if node.op_type == "Max" else None
+        other = None if last is None else onnx_ir.convenience.get_const_tensor(last)
+        if other is not None and other.size == 1 and other.dtype.is_floating_point() and other.numpy() == 0:
+            node.op_type = "Relu"
+            node.resize_inputs(1)
 
 
 def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:

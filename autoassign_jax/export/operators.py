@@ -17,10 +17,19 @@ from jax.extend.core import Primitive
 from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primitive
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from autoassign_jax.export.padding import Extent
+from autoassign_jax.config.model import PixelStatistics
+from autoassign_jax.export.padding import Extent, cells_within
 from autoassign_jax.models.autoassign import AutoAssign
 from autoassign_jax.models.dinov2 import TOKEN_STRIDE, TokenResize, token_shrink
-from autoassign_jax.models.layers import ConvNorm, Frozen, FrozenBatchNorm, MaxPool
+from autoassign_jax.models.layers import (
+    ConvNorm,
+    Frozen,
+    FrozenBatchNorm,
+    Images,
+    ImageSizes,
+    MaxPool,
+    Normalization,
+)
 from autoassign_jax.models.vit import PATCH, Attention, TableResize, bicubic
 from autoassign_jax.ops.conv import TunedConvolution
 from autoassign_jax.ops.layers import GroupNorm, Heads, Map
@@ -84,6 +93,8 @@ def _stand_in(layer: Any, extent: Extent) -> Any:
     """It gets each layer after those inside it."""
     windowed = functools.partial(_windowed, extent=extent)
     match layer:
+        case Normalization(pixels=pixels):
+            return _Layer(functools.partial(_normalized, pixels=pixels))
         case nnx.Conv(conv_general_dilated=TunedConvolution()):
             kernel = np.asarray(layer.kernel[...]).transpose(3, 2, 0, 1)
             bias = np.zeros(len(kernel)) if layer.bias is None else layer.bias[...]
@@ -110,6 +121,14 @@ def _stand_in(layer: Any, extent: Extent) -> Any:
         case TokenResize():
             return _Layer(_token_resize)
     return layer
+
+
+def _normalized(images: Images, sizes: ImageSizes, *, pixels: PixelStatistics) -> Map:
+    """With the channels first, since runtimes are slow to broadcast along an axis of three."""
+    mean, std = (np.array(values, np.float32).reshape(1, 3, 1, 1) for values in (pixels.mean, pixels.std))
+    x = jnp.asarray(images).astype(jnp.float32).transpose(0, 3, 1, 2)
+    x = ((x[:, ::-1] if pixels.bgr else x) - mean) / std
+    return (x * cells_within(jnp.asarray(sizes, jnp.float32), x.shape[2:], stride=1)).transpose(0, 2, 3, 1)
 
 
 def _linear(x: Array, kernel: Array, bias: Array) -> Array:

@@ -20,6 +20,15 @@ from autoassign_jax.structures import HeadOutputs
 EXCLUDED = -1e4
 """Added to a logit, it leaves a probability of 0, and stays within float16."""
 
+Mask = Float[Array, "batch 1 rows columns"]
+
+
+def cells_within(sides: Float[Array, "batch 2"], cells: Sequence[int], *, stride: int) -> Mask:
+    """1 for the cells of a map that begin within each height and width, and 0 for the rest."""
+    y, x = (stride * np.arange(count, dtype=np.float32)[None] for count in cells)
+    rows, columns = (y < sides[:, :1]).astype(jnp.float32), (x < sides[:, 1:]).astype(jnp.float32)
+    return rows[:, None, :, None] * columns[:, None, None, :]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Extent:
@@ -29,11 +38,13 @@ class Extent:
         shape: The input's height and width.
         choices: Each height and width that the part can have.
         sides: Those that it has.
+        masks: The part on the map of each usual stride, by that map's shape.
     """
 
     shape: Shape
     choices: Sequence[Shape]
     sides: Float[Array, "batch 2"]
+    masks: dict[Shape, Mask]
 
     @classmethod
     def of(cls, sizes: Float[Array, "batch 2"], shape: Shape, resize: ResizeConfig) -> Self:
@@ -43,19 +54,15 @@ class Extent:
             choices.append((min(height, shape[0]), min(width, shape[1])))
             fits = (sizes[:, :1] <= height) & (sizes[:, 1:] <= width)
             sides = jnp.where(fits, np.array([choices[-1]], np.float32), sides)
-        return cls(shape, choices, sides)
+        masks = {}
+        for power in reversed(range(max(shape).bit_length())):
+            cells = math.ceil(shape[0] / 2**power), math.ceil(shape[1] / 2**power)
+            masks[cells] = cells_within(sides, cells, stride=2**power)
+        return cls(shape, choices, sides, masks)
 
-    def mask(self, rows: int, columns: int) -> Float[Array, "batch 1 rows columns"]:
-        """1 for the cells of a map that count, and 0 for the rest. At an unusual stride, all count."""
-        strides = (2**power for power in range(max(self.shape).bit_length()))
-        stride = next((s for s in strides if [math.ceil(x / s) for x in self.shape] == [rows, columns]), 0)
-        y, x = (
-            (stride * np.arange(count, dtype=np.float32)[None] < self.sides[:, axis : axis + 1]).astype(
-                jnp.float32
-            )
-            for axis, count in enumerate((rows, columns))
-        )
-        return y[:, None, :, None] * x[:, None, None, :]
+    def mask(self, rows: int, columns: int) -> Mask:
+        """The cells of a map that count. At an unusual stride, all do."""
+        return self.masks.get((rows, columns), jnp.ones((len(self.sides), 1, rows, columns)))
 
     def logits(self, rows: int, columns: int) -> Float[Array, "batch rows columns 1"]:
         """What to add to a map's logits."""

@@ -4,24 +4,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Int, Real
 
 from autoassign_jax.config.fields import without_auto
 from autoassign_jax.config.model import ModelConfig
-from autoassign_jax.errors import require
 from autoassign_jax.geometry import Grid
 from autoassign_jax.models.backbone import build_backbone
 from autoassign_jax.models.dinov2 import Dinov2
 from autoassign_jax.models.features import FeatureExtractor
 from autoassign_jax.models.fpn import FPN
 from autoassign_jax.models.head import Head
+from autoassign_jax.models.layers import Images, ImageSizes, Normalization
 from autoassign_jax.ops.compiler import matmul_precision
 from autoassign_jax.ops.initializers import full
 from autoassign_jax.ops.layers import Map
 from autoassign_jax.structures import CenterPrior, HeadOutputs, WithFeatures
-
-Images = Real[Array | np.ndarray, "batch height width 3"]
-ImageSizes = Int[Array | np.ndarray, "batch 2"]
 
 
 class AutoAssign(nnx.Module):
@@ -46,6 +42,7 @@ class AutoAssign(nnx.Module):
     ) -> None:
         self.config = config = without_auto(config)
         self.backbone, self.interface = build_backbone(config, rngs, image_shape)
+        self.normalize = Normalization(self.interface.pixels, config.dtype)
         self.neck = FPN(self.interface.channels, config, stage_strides=self.interface.strides, rngs=rngs)
         self.head = Head(config, rngs=rngs)
         if config.center_prior in ("per_class", "shared"):
@@ -91,22 +88,6 @@ class AutoAssign(nnx.Module):
                 levels = self.neck(stages)
             with jax.named_scope("towers"):
                 return self.head(levels, remat=remat)
-
-    def normalize(self, images: Images, image_sizes: ImageSizes | None = None) -> Map:
-        """The images as the backbone wants them."""
-        require(
-            images.ndim == 4 and images.shape[-1] == 3,
-            f"AutoAssign takes RGB images of shape (batch, height, width, 3), not {images.shape}.",
-        )
-        pixels = self.interface.pixels
-        x = jnp.asarray(images[..., ::-1] if pixels.bgr else images).astype(jnp.float32)
-        x = (x - jnp.array(pixels.mean, x.dtype, ndmin=4)) / jnp.array(pixels.std, x.dtype, ndmin=4)
-        if image_sizes is not None:
-            sizes = jnp.asarray(image_sizes)
-            rows = jnp.arange(x.shape[1])[None] < sizes[:, :1]
-            columns = jnp.arange(x.shape[2])[None] < sizes[:, 1:]
-            x = jnp.where(rows[:, :, None, None] & columns[:, None, :, None], x, 0)
-        return x.astype(self.config.dtype)
 
     def freeze_pretrained(self) -> None:
         """Stop training the stages that the config calls frozen. It is for a backbone with loaded weights."""

@@ -3,12 +3,19 @@
 import math
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jaxtyping import Array, Int, Real
 
-from autoassign_jax.config.model import ModelConfig
+from autoassign_jax.config.model import ModelConfig, PixelStatistics
+from autoassign_jax.errors import require
 from autoassign_jax.ops.conv import TunedConvolution
 from autoassign_jax.ops.initializers import Initializer, constant, full, normal, single_key
 from autoassign_jax.ops.layers import GroupNorm, Map, PerChannel, max_pool
+
+Images = Real[Array | np.ndarray, "batch height width 3"]
+ImageSizes = Int[Array | np.ndarray, "batch 2"]
 
 NO_DECAY = "no_decay"
 """The tag of parameters that get no weight decay."""
@@ -16,6 +23,28 @@ NO_DECAY = "no_decay"
 
 class Frozen(nnx.Variable):
     """A weight that is saved and loaded, but never trained."""
+
+
+class Normalization(nnx.Module):
+    """Gives RGB images the order and the statistics that a backbone wants, and zeros beyond their sizes."""
+
+    def __init__(self, pixels: PixelStatistics, dtype: str) -> None:
+        self.pixels, self.dtype = nnx.static(pixels), dtype
+
+    def __call__(self, images: Images, image_sizes: ImageSizes | None = None) -> Map:
+        require(
+            images.ndim == 4 and images.shape[-1] == 3,
+            f"AutoAssign takes RGB images of shape (batch, height, width, 3), not {images.shape}.",
+        )
+        pixels = self.pixels
+        x = jnp.asarray(images[..., ::-1] if pixels.bgr else images).astype(jnp.float32)
+        x = (x - jnp.array(pixels.mean, x.dtype, ndmin=4)) / jnp.array(pixels.std, x.dtype, ndmin=4)
+        if image_sizes is not None:
+            sizes = jnp.asarray(image_sizes)
+            rows = jnp.arange(x.shape[1])[None] < sizes[:, :1]
+            columns = jnp.arange(x.shape[2])[None] < sizes[:, 1:]
+            x = jnp.where(rows[:, :, None, None] & columns[:, None, :, None], x, 0)
+        return x.astype(self.dtype)
 
 
 def conv(

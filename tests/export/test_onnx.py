@@ -72,7 +72,8 @@ def test_the_graph_has_the_usual_operators_and_no_value_beyond_float16(folder):
     model = onnx.load(folder / "detector.onnx")
     kinds = {node.op_type for node in model.graph.node}
     norms = {"layer": "LayerNormalization", "group": "InstanceNormalization"}
-    assert kinds >= {"Conv", norms[aa.Detector.load(folder / "model").model.config.norm], "NonMaxSuppression"}
+    norm = norms[aa.Detector.load(folder / "model").model.config.norm]
+    assert kinds >= {"Conv", "Relu", norm, "NonMaxSuppression"}
     assert not kinds & {"Einsum", "Loop", "Scan", "If"} and {x.domain for x in model.graph.node} == {""}
     names = {name for node in model.graph.node for name in node.output} - set(aa.Detections._fields)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
