@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jax2onnx
+import numpy as np
 import onnx
 import onnx_ir
 import onnxruntime
@@ -65,7 +66,10 @@ def to_onnx(
         )
         _name_relus(converted.graph)
         common.RemoveUnusedNodesPass()(converted)
-        return _simplified(onnx_ir.to_proto(converted))
+        simplified = onnx_ir.from_proto(_simplified(onnx_ir.to_proto(converted)))
+        _shrink_fills(simplified.graph)
+        common.RemoveUnusedNodesPass()(simplified)
+        return onnx_ir.to_proto(simplified)
 
 
 def finished(proto: onnx.ModelProto, metadata: dict[str, Any], *, takes_any_batch: bool) -> bytes:
@@ -89,11 +93,28 @@ def finished(proto: onnx.ModelProto, metadata: dict[str, Any], *, takes_any_batc
 def _name_relus(graph: onnx_ir.Graph) -> None:
     """JAX's ReLU is a maximum with 0. Under its own name, runtimes fuse it with the convolution before."""
     for node in graph:
-        last = node.inputs[-1] if node.op_type == "Max" else None
-        other = None if last is None else onnx_ir.convenience.get_const_tensor(last)
-        if other is not None and other.size == 1 and other.dtype.is_floating_point() and other.numpy() == 0:
+        other = _last_constant(node) if node.op_type == "Max" else np.empty(0)
+        if other.size == 1 and other.dtype == np.float32 and other == 0:
             node.op_type = "Relu"
             node.resize_inputs(1)
+
+
+def _shrink_fills(graph: onnx_ir.Graph) -> None:
+    """`jnp.where` broadcasts its last value. Folded, that can be larger than the weights, and one will do."""
+    for node in graph:
+        fill = _last_constant(node) if node.op_type == "Where" else np.empty(0)
+        if fill.size > 1 and (fill == fill.flat[0]).all():
+            one = onnx_ir.tensor(np.full((1,) * fill.ndim, fill.flat[0]))
+            value = onnx_ir.val(f"{node.outputs[0].name}_fill", one.dtype, [1] * fill.ndim, const_value=one)
+            graph.register_initializer(value)
+            node.replace_input_with(2, value)
+
+
+def _last_constant(node: onnx_ir.Node) -> np.ndarray:
+    """The value of a node's last input. It is empty unless that is a constant."""
+    last = node.inputs[-1]
+    tensor = None if last is None else onnx_ir.convenience.get_const_tensor(last)
+    return np.empty(0) if tensor is None else tensor.numpy()
 
 
 def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:

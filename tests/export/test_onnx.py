@@ -82,6 +82,12 @@ def test_the_graph_has_the_usual_operators_and_no_value_beyond_float16(folder):
     assert IMAGE.max() <= largest < np.finfo(np.float16).max
 
 
+def test_the_file_holds_no_large_array_of_one_value(folder):
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(folder / "detector.onnx").graph.initializer)
+    slots_times_candidates = 20 * 200
+    assert not [x.shape for x in tensors if x.size >= slots_times_candidates and x.min() == x.max()]
+
+
 @pytest.mark.parametrize(
     ("size", "options"),
     [
