@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,13 +40,13 @@ ROWS = {
 }
 
 
-def measure(out: Path, data: Path, flags: str) -> dict[str, Any]:
+def measure(out: Path, data: Path, flags: Sequence[str]) -> dict[str, Any]:
     """One whole command, from an empty compilation cache."""
     shutil.rmtree(out, ignore_errors=True)  # an interrupted run would resume, and so seem quicker
     with tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
-        process = subprocess.Popen(runs.command(out, "--data", data, *flags.split()), env=environment)
+        process = subprocess.Popen(runs.command(out, "--data", data, *flags), env=environment)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"The run in {out} failed.")
@@ -54,18 +55,14 @@ def measure(out: Path, data: Path, flags: str) -> dict[str, Any]:
     return json.loads((out / "eval.json").read_text()) | cost
 
 
-def publish(row: Row, result: dict[str, Any]) -> None:
-    """Put a row's result into the table, which keeps its other rows."""
+def cells_of(result: dict[str, Any]) -> tuple[str, ...]:
     car = result["ap_per_class"].get("car")
-    table = {cells[:2]: cells[2:] for cells in pages.published_rows("finetune.md", "finetune")}
-    table[row.label] = (
+    return (
         f"{result['AP']:.3f}" + (f" (`car` {car:.3f})" if car is not None else ""),
         f"{result['AP50']:.3f}",
         f"{result['minutes']:.1f}",
         f"{result['gib']:.1f}",
     )
-    rows = [each.label + table[each.label] for each in ROWS.values() if each.label in table]
-    pages.publish("finetune.md", "finetune", pages.markdown_table(HEADER, rows))
 
 
 if __name__ == "__main__":
@@ -74,6 +71,8 @@ if __name__ == "__main__":
     parser.add_argument("--work", required=True, type=Path)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
     arguments = parser.parse_args()
+    labels = [row.label for row in ROWS.values()]
     for name in arguments.rows or ROWS:
         row = ROWS[name]
-        publish(row, measure(arguments.work / name, arguments.data / row.data, row.flags))
+        result = measure(arguments.work / name, arguments.data / row.data, row.flags.split())
+        pages.publish_row("finetune.md", "finetune", HEADER, labels, row.label + cells_of(result))

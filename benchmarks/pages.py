@@ -9,6 +9,8 @@ from pathlib import Path
 
 from benchmarks.workers import ROOT
 
+Cells = tuple[str, ...]
+
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
@@ -28,14 +30,16 @@ def _split(page: str, section: str) -> tuple[str, str, str]:
     return before + start, rest[:end], rest[end:]
 
 
-def published_rows(page: str, section: str) -> list[tuple[str, ...]]:
-    """The cells of a section that is one table, without its header."""
-    lines = _split(page, section)[1].splitlines()[2:]
-    return [tuple(cell.strip() for cell in line.split("|")[1:-1]) for line in lines]
-
-
 def publish(page: str, section: str, text: str) -> None:
     """Print `text`, and make it a section of a page."""
     print(text)
     before, _, after = _split(page, section)
     (ROOT / "docs" / page).write_text(f"{before}{text}\n{after}", "utf-8")
+
+
+def publish_row(page: str, section: str, header: Sequence[str], labels: Sequence[Cells], row: Cells) -> None:
+    """Put a row into a section that is one table. `labels` has the first cells of each row, in order."""
+    lines = _split(page, section)[1].splitlines()[2:]
+    rows = [*(tuple(cell.strip() for cell in line.split("|")[1:-1]) for line in lines), row]
+    table = {cells[: len(labels[0])]: cells for cells in rows}
+    publish(page, section, markdown_table(header, [table[label] for label in labels if label in table]))

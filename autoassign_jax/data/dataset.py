@@ -65,6 +65,7 @@ class Sample:
         partial_labels: In a federated data set, the classes of which only some objects have a box.
         is_unlabelled: Nobody has labelled the image, or labels of it were left out. If it has no boxes, it
             may still show objects, and so is no background.
+        is_model_labelled: Its boxes are a teacher's detections.
         look: What recognises its copies, once the checks of the data have decoded it.
         ignored_regions: x1, y1, x2, y2 of regions in which no box of any class is scored, as in VisDrone.
 
@@ -87,6 +88,7 @@ class Sample:
     absent_labels: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
     partial_labels: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     is_unlabelled: bool = dataclasses.field(default=False, repr=False)
+    is_model_labelled: bool = dataclasses.field(default=False, repr=False)
     look: Look | None = dataclasses.field(default=None, repr=False)
     ignored_regions: tuple[tuple[float, ...], ...] = dataclasses.field(default=(), repr=False)
 

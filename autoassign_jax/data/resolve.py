@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from autoassign_jax.config.fields import AUTO, auto_fields, without_auto
 from autoassign_jax.config.records import with_fields
@@ -47,6 +47,8 @@ USUAL_SET_TOKENS = (100_000, 500_000)
 """A set of so many tokens gets `schedule.usual_steps`. A larger set gets more, and a smaller one fewer."""
 LARGE_SET_POWER, SMALL_SET_POWER = 0.5, 0.45
 """Beyond those sizes, the steps follow these powers of the size."""
+MODEL_LABELLED_SHARE = 1 / 8
+"""So much does a model-labelled image count towards that size. A student soon knows what its teacher does."""
 SECOND_ROUND = 0.5
 """The share of those steps that a run gets which starts from a trained detector."""
 ACCELERATOR_STEPS, TILED_STEPS = 2, 2
@@ -223,6 +225,7 @@ class _Profile:
 
     image_sizes: Int[np.ndarray, "images 2"]
     box_counts: Int[np.ndarray, " images"]
+    is_model_labelled: Bool[np.ndarray, " images"]
     box_sides: Float[np.ndarray, " boxes"]
     """The square root of each box's area."""
     weights: Float[np.ndarray, " boxes"]
@@ -235,7 +238,9 @@ class _Profile:
         boxes = np.concatenate([sample.boxes[keep] for sample, keep in kept])
         labels = np.concatenate([sample.labels[keep] for sample, keep in kept])
         sides = np.sqrt(areas(boxes))
-        return cls(sizes, np.array([keep.sum() for _, keep in kept]), sides, 1 / np.bincount(labels)[labels])
+        counts = np.array([keep.sum() for _, keep in kept])
+        is_model_labelled = np.array([sample.is_model_labelled for sample in dataset])
+        return cls(sizes, counts, is_model_labelled, sides, 1 / np.bincount(labels)[labels])
 
     def quantile(self, values: Float[np.ndarray, " boxes"], share: float) -> float:
         """The value that `share` of the boxes stay under."""
@@ -305,14 +310,15 @@ def _detections(config: Config, profile: _Profile) -> Iterator[_Choice]:
 
 
 def _steps(config: Config, profile: _Profile, *, is_accelerated: bool) -> Iterator[_Choice]:
-    pixels = (profile.image_sizes.prod(axis=1) * _scales(config, profile.image_sizes) ** 2).sum()
-    few, many = (pixels / TOKEN_PIXELS / tokens for tokens in USUAL_SET_TOKENS)
+    pixels = profile.image_sizes.prod(axis=1) * _scales(config, profile.image_sizes) ** 2
+    size = (pixels * np.where(profile.is_model_labelled, MODEL_LABELLED_SHARE, 1)).sum() / TOKEN_PIXELS
+    few, many = (size / tokens for tokens in USUAL_SET_TOKENS)
     steps = config.schedule.usual_steps * min(few, 1) ** SMALL_SET_POWER * max(many, 1) ** LARGE_SET_POWER
     steps *= (SECOND_ROUND if config.init_from else 1) * (ACCELERATOR_STEPS if is_accelerated else 1)
     steps *= TILED_STEPS if config.decode.tile else 1
     steps = config.schedule.within_limits(max(STEP_MULTIPLE * round(steps / STEP_MULTIPLE), MIN_STEPS))
     side = canvas_side(config.data, config.decode.tile) or config.data.resize.long_side
-    epochs = steps * config.batch_size * side**2 / pixels
+    epochs = steps * config.batch_size * side**2 / pixels.sum()
     yield _Choice({"schedule.steps": steps}, f"That is about {epochs:.1f} epochs.")
 
 

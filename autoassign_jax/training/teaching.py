@@ -211,7 +211,12 @@ def _blank(name: str, size: Sequence[int], read: Any) -> Sample:
 def _with_boxes(sample: Sample, boxes: np.ndarray, labels: np.ndarray) -> Sample:
     boxes, crowd = boxes.astype(np.float64), np.zeros(len(labels), bool)
     return dataclasses.replace(
-        sample, boxes=boxes, labels=labels.astype(np.int32), crowd=crowd, areas=areas(boxes)
+        sample,
+        boxes=boxes,
+        labels=labels.astype(np.int32),
+        crowd=crowd,
+        areas=areas(boxes),
+        is_model_labelled=True,
     )
 
 

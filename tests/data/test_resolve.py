@@ -1,5 +1,6 @@
 """The choices for "auto" follow from the images and boxes, give way to the user's, and are kept by a run."""
 
+import dataclasses
 import itertools
 from pathlib import Path
 
@@ -61,6 +62,13 @@ def test_a_few_photos_and_a_second_round_get_fewer_steps():
     few, usual = (fitted(data(count=count)).schedule.steps for count in (5, 200))
     again = fitted(data(count=200), with_fields(AUTO, {"init_from": "earlier"})).schedule.steps
     assert few < usual / 2 and again == pytest.approx(usual / 2, abs=20)
+
+
+def test_eight_model_labelled_images_lengthen_a_run_as_one_of_the_users_does():
+    own = data(count=5)
+    taught = dataclasses.replace(own[0], is_model_labelled=True)
+    joined = dataclasses.replace(own, samples=[*own, *[taught] * 160])
+    assert fitted(own).schedule.steps < fitted(joined).schedule.steps == fitted(data(count=25)).schedule.steps
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,7 @@ def test_photos_and_the_frames_that_differ_join_the_training_set_with_the_teache
     samples = added(photos("new", SCENES[:2]), "clip.mkv")
     assert [x.name for x in samples] == ["1/0.png", "1/1.png", "2/clip.mkv#0", "2/clip.mkv#3"]
     assert [x.labels.tolist() for x in samples] == [[2], [1], [0], [2]]
+    assert all(x.is_model_labelled for x in samples)
     np.testing.assert_allclose(np.concatenate([x.boxes for x in samples]), BOXES, atol=1.5)
     stored = json.loads(Path("run/model-labelled.json").read_text())
     assert len(stored["annotations"]) == 4 and "Model-labelled" in stored["info"]["description"]
