@@ -156,7 +156,7 @@ class BackboneConfig(Validated):
         frozen_stages: Which pretrained stages do not train: -1 is none, 0 the stem, 1 the stem and stage 1,
             and so on. From 0 on, MobileNet's depthwise kernels do not train either.
         vit: The settings of a DINOv2 backbone.
-        build: Replaces the ResNet. `build(rngs)` returns an NNX module that maps normalised images to
+        build: A backbone of your own. `build(rngs)` returns an NNX module that maps normalised images to
             feature maps, and loads its own weights, so `weights` must be None.
 
     Example:

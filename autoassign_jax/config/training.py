@@ -190,7 +190,7 @@ class Config(Validated):
             config, or "packaged" for the one that comes with the package, if one fits. None starts them
             from random weights. `init_from` overrules it.
         teacher: A trained detector with the same classes to learn from: a run or a saved model. The head
-            starts from the teacher's, and the teacher labels `data.unlabelled`.
+            starts from the teacher's, unless `init_from` is given, and the teacher labels `data.unlabelled`.
         keep: Which weights become the saved model: the last, or those with the best validation AP.
         model: The network.
         loss: The training method.
