@@ -74,7 +74,12 @@ class Camera:
     length, is_live = None, True
 
     def __init__(self, number: int, *, every: int = 1) -> None:
-        self._number, self._every, self._capture = number, every, cv2.VideoCapture(number)
+        # Each backend of OpenCV that fails would print a warning of its own.
+        level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+        try:
+            self._number, self._every, self._capture = number, every, cv2.VideoCapture(number)
+        finally:
+            cv2.utils.logging.setLogLevel(level)
         require(
             self._capture.isOpened(),
             f"Cannot open camera {number}. Check that it is connected, that no other program is using it, "

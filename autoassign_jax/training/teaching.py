@@ -106,8 +106,8 @@ class Unlabelled:
             samples.append(_with_boxes(sample, np.hstack([corner, corner + size]), classes[:, 0]))
         samples = _without_copies(samples, self._data)
         logger.info(
-            "%d model-labelled images with %d boxes join the training set. %d are left out as copies of "
-            "labelled ones.",
+            "%d model-labelled images with %d boxes join the training set. Left out as copies of labelled "
+            "images: %d.",
             len(samples),
             sum(len(sample.labels) for sample in samples),
             len(labels["images"]) - len(samples),
