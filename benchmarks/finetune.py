@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +55,8 @@ def measure(out: Path, data: Path, flags: Sequence[str]) -> dict[str, Any]:
     return json.loads((out / "eval.json").read_text()) | cost
 
 
-def cells_of(result: dict[str, Any]) -> tuple[str, ...]:
+def cells_of(name: str, sets: Path, work: Path) -> pages.Cells:
+    result = measure(work / name, sets / ROWS[name].data, ROWS[name].flags.split())
     car = result["ap_per_class"].get("car")
     return (
         f"{result['AP']:.3f}" + (f" (`car` {car:.3f})" if car is not None else ""),
@@ -65,14 +66,19 @@ def cells_of(result: dict[str, Any]) -> tuple[str, ...]:
     )
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_rows(
+    description: str | None, table: pages.Table, measured: Callable[[str, Path, Path], pages.Cells]
+) -> None:
+    """Measure the rows that the command line names, and publish each as soon as it is known."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", required=True, type=Path, help="has a folder for each data set")
     parser.add_argument("--work", required=True, type=Path)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
-    arguments = parser.parse_args()
-    labels = [row.label for row in ROWS.values()]
-    for name in arguments.rows or ROWS:
-        row = ROWS[name]
-        result = measure(arguments.work / name, arguments.data / row.data, row.flags.split())
-        pages.publish_row("finetune.md", "finetune", HEADER, labels, row.label + cells_of(result))
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(table.labels))
+    given = parser.parse_args()
+    for name in given.rows or table.labels:
+        table.publish_row(name, measured(name, given.data, given.work))
+
+
+if __name__ == "__main__":
+    labels = {name: row.label for name, row in ROWS.items()}
+    run_rows(__doc__, pages.Table("finetune.md", "finetune", HEADER, labels), cells_of)

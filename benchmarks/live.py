@@ -10,7 +10,7 @@ import itertools
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import av
@@ -24,30 +24,38 @@ SECONDS, LAST_SECONDS = 65, 5
 
 
 @contextlib.contextmanager
+def served(answer: Callable[[http.server.BaseHTTPRequestHandler], None]) -> Iterator[str]:
+    """The host and port of a server that calls `answer(handler)` for each request."""
+    methods = {"do_GET": answer, "log_message": lambda *_: None}
+    handler = type("Handler", (http.server.BaseHTTPRequestHandler,), methods)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextlib.contextmanager
 def camera(photos: Sequence[np.ndarray], started: list[float]) -> Iterator[str]:
     """The address of a stream that shows each photo for a second. `started` gets its first frame's time."""
     frames = [av.VideoFrame.from_ndarray(photo).reformat(*SIZE, "yuv420p") for photo in photos]
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            self.send_response(200)
-            self.end_headers()
-            with contextlib.suppress(OSError, av.FFmpegError), av.open(self.wfile, "w", "mpegts") as muxer:
-                stream = muxer.add_stream("libx264", RATE, {"preset": "ultrafast", "tune": "zerolatency"})
-                stream.width, stream.height = SIZE
-                started.append(time.monotonic())
-                for number in itertools.count():
-                    time.sleep(max(started[-1] + number / RATE - time.monotonic(), 0))
-                    frame = frames[number // RATE % len(frames)]
-                    frame.pts = number
-                    muxer.mux(stream.encode(frame))
+    def answer(handler: http.server.BaseHTTPRequestHandler) -> None:
+        handler.send_response(200)
+        handler.end_headers()
+        with contextlib.suppress(OSError, av.FFmpegError), av.open(handler.wfile, "w", "mpegts") as muxer:
+            stream = muxer.add_stream("libx264", RATE, {"preset": "ultrafast", "tune": "zerolatency"})
+            stream.width, stream.height = SIZE
+            started.append(time.monotonic())
+            for number in itertools.count():
+                time.sleep(max(started[-1] + number / RATE - time.monotonic(), 0))
+                frame = frames[number // RATE % len(frames)]
+                frame.pts = number
+                muxer.mux(stream.encode(frame))
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/live.ts"
-        finally:
-            server.shutdown()
+    with served(answer) as host:
+        yield f"http://{host}/live.ts"
 
 
 def last_ages(detector: aa.Detector, photos: Sequence[np.ndarray]) -> list[float]:

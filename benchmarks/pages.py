@@ -3,9 +3,10 @@
 import os
 import platform
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.workers import ROOT
 
@@ -37,9 +38,19 @@ def publish(page: str, section: str, text: str) -> None:
     (ROOT / "docs" / page).write_text(f"{before}{text}\n{after}", "utf-8")
 
 
-def publish_row(page: str, section: str, header: Sequence[str], labels: Sequence[Cells], row: Cells) -> None:
-    """Put a row into a section that is one table. `labels` has the first cells of each row, in order."""
-    lines = _split(page, section)[1].splitlines()[2:]
-    rows = [*(tuple(cell.strip() for cell in line.split("|")[1:-1]) for line in lines), row]
-    table = {cells[: len(labels[0])]: cells for cells in rows}
-    publish(page, section, markdown_table(header, [table[label] for label in labels if label in table]))
+class Table(NamedTuple):
+    """A section that is one table, whose rows are measured one by one."""
+
+    page: str
+    section: str
+    header: Cells
+    labels: Mapping[str, Cells]
+    """The first cells of each row, in order and by its name."""
+
+    def publish_row(self, name: str, figures: Cells) -> None:
+        """The table keeps its other rows."""
+        label, lines = self.labels[name], _split(self.page, self.section)[1].splitlines()[2:]
+        published = [tuple(cell.strip() for cell in line.split("|")[1:-1]) for line in lines]
+        known = {row[: len(label)]: row for row in (*published, label + figures)}
+        rows = [known[each] for each in self.labels.values() if each in known]
+        publish(self.page, self.section, markdown_table(self.header, rows))

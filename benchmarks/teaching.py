@@ -6,7 +6,6 @@ The teachers are the runs that `benchmarks.finetune` has left in --work, and a m
 Name some rows to run only those: the table keeps its other rows.
 """
 
-import argparse
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from PIL import Image
 
 import autoassign_jax as aa
 from benchmarks import pages
-from benchmarks.finetune import measure
+from benchmarks.finetune import measure, run_rows
 
 HEADER = "Data set", "Flags", "AP", "AP50", "Share of the large model's AP", "Minutes"
 
@@ -47,7 +46,7 @@ def training_photos(data: Path, folder: Path) -> Path:
     return folder
 
 
-def cells_of(name: str, sets: Path, work: Path) -> tuple[str, ...]:
+def cells_of(name: str, sets: Path, work: Path) -> pages.Cells:
     row = ROWS[name]
     data, teacher = sets / row.data, work / row.data
     if not (teacher / "report.html").exists():
@@ -61,12 +60,5 @@ def cells_of(name: str, sets: Path, work: Path) -> tuple[str, ...]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, type=Path, help="has a folder for each data set")
-    parser.add_argument("--work", required=True, type=Path)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
-    given = parser.parse_args()
-    labels = [row.label for row in ROWS.values()]
-    for name in given.rows or ROWS:
-        cells = cells_of(name, given.data, given.work)
-        pages.publish_row("deployment.md", "teaching", HEADER, labels, ROWS[name].label + cells)
+    labels = {name: row.label for name, row in ROWS.items()}
+    run_rows(__doc__, pages.Table("deployment.md", "teaching", HEADER, labels), cells_of)

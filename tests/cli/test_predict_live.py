@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import http.server
 import itertools
 import threading
 import traceback
@@ -15,6 +14,7 @@ import pytest
 from autoassign_jax import InputError
 from autoassign_jax.cli.predict import main
 from autoassign_jax.inference.live import newest, public_name
+from benchmarks.live import served
 from tests.cli.predicting import rows, use_finder
 from tests.file_server import dead_url
 from tests.inference.finder import make_detector, moving_rectangle
@@ -33,19 +33,6 @@ def _finder_in_an_empty_folder(monkeypatch, tmp_path):
 
 def number_of(prediction):
     return round((prediction.boxes[0, 0] - 10) / 4)
-
-
-@contextlib.contextmanager
-def served(answer):
-    """The host and port of a server that calls `answer(handler)` for each request."""
-    methods = {"do_GET": answer, "log_message": lambda *_: None}
-    handler = type("Handler", (http.server.BaseHTTPRequestHandler,), methods)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 def file_behind_a_password(path):
